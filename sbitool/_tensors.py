@@ -1,0 +1,167 @@
+"""The one door: any array-like becomes a tensor of the right dtype and device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ._messages import check_count, listed
+
+Device = str | torch.device
+# torch stores these types but has few operations for them.
+_WIDER = {
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.float64,
+    torch.bfloat16: torch.float32,
+}
+
+
+def resolve_device(device: Device) -> torch.device:
+    """The device as its tensors report it (``"cuda"`` is ``cuda:0``); ``"auto"`` picks one."""
+    if device == "auto":
+        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        device = next((name for name, present in gpus.items() if present), "cpu")
+    try:
+        resolved = torch.empty(0, device=device).device
+    except Exception as error:  # each backend refuses with a type of its own
+        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
+        raise ValueError(
+            f"The device {str(device)!r} does not exist on this machine ({cause}). "
+            "Use 'cpu', or 'auto' to take a GPU where there is one."
+        ) from None
+    if resolved.type == "meta":
+        raise ValueError("The device 'meta' holds no values. Use 'cpu', 'cuda' or 'auto'.")
+    return resolved
+
+
+def has_float64(device: torch.device) -> bool:
+    """Whether ``device`` can hold float64, which Apple's MPS cannot."""
+    if device.type in ("cpu", "cuda"):
+        return True
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move ``tensor``, as float32 if it is float64 and the device lacks that."""
+    if tensor.dtype == torch.float64 and not has_float64(device):
+        tensor = tensor.float()
+    return tensor.to(device)
+
+
+def column_names(value: Any) -> list[str] | None:
+    """The column labels of a DataFrame, or the index of a Series, where they are text."""
+    if not hasattr(value, "iloc"):
+        return None
+    labels = list(value.columns if value.ndim == 2 else value.index)
+    return labels if all(isinstance(label, str) for label in labels) else None
+
+
+def as_tensor(value: Any, what: str, names: Sequence[str] | None = None) -> Tensor:
+    """``value`` as a real tensor, in its own dtype and on its own device.
+
+    The result may share memory with ``value``: never write to it. Python floats become
+    float64 and masked entries NaN. A DataFrame's columns are picked by ``names``, if given.
+    ``what`` names the argument in errors.
+    """
+    if isinstance(value, list | tuple) and value and all(isinstance(v, Tensor) for v in value):
+        if len({part.shape for part in value}) > 1:
+            raise ValueError(f"{what} has rows of unequal shape; expected one shape for all.")
+        value = torch.stack([part.to(value[0].device) for part in value])
+    if not isinstance(value, Tensor):
+        value = torch.from_numpy(_as_array(value, what, names))
+    if value.is_complex():
+        raise TypeError(f"{what} is complex; pass its real and imaginary parts as columns.")
+    return value.to(_WIDER.get(value.dtype, value.dtype))
+
+
+def _as_array(value: Any, what: str, names: Sequence[str] | None) -> np.ndarray:
+    labels = column_names(value)
+    if labels is not None and names is not None:
+        missing = [name for name in names if labels.count(name) != 1]
+        if missing:
+            raise ValueError(
+                f"{what} has the columns {listed(labels)}; expected one each of {listed(missing)}. "
+                "Rename them, or pass a plain array in the right order."
+            )
+        value = value[list(names)]
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = np.ma.stack(value)
+    if np.ma.is_masked(value):
+        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and value is not None:
+            table = hasattr(value, "iloc")
+            array = value.to_numpy(float, na_value=np.nan) if table else array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{what} is a {type(value).__name__} of {array.dtype}; expected numbers.")
+    dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        return np.array(array, dtype=dtype, order="C")
+    return np.asarray(array, dtype=dtype)
+
+
+def as_floats(tensor: Tensor) -> Tensor:
+    """``tensor`` as float32, or as float64 where its dtype may hold more digits than that."""
+    wide = tensor.dtype in (torch.float64, torch.int32, torch.int64)
+    return tensor.double() if wide and has_float64(tensor.device) else tensor.float()
+
+
+def as_theta(value: Any, dim: int | None = None, names: Sequence[str] | None = None) -> Tensor:
+    """Parameters as floats of shape ``(n, d)``, left on their own device.
+
+    A vector is ``n`` values of one parameter, or one row where ``dim`` is above 1.
+    """
+    theta = as_floats(as_tensor(value, "theta", names))
+    given = tuple(theta.shape)
+    if theta.ndim < 2:
+        theta = theta.reshape(-1, 1) if dim in (None, 1) else theta.reshape(1, -1)
+    if theta.ndim != 2 or theta.shape[1] == 0 or dim not in (None, theta.shape[1]):
+        raise ValueError(
+            f"theta has shape {given}; expected (n, {dim or 'd'}), with a column per parameter."
+        )
+    return theta
+
+
+def as_shape(sample_shape: int | Sequence[int]) -> torch.Size:
+    """A sample shape; a bare ``n`` means ``(n,)``."""
+    sizes: Any = (sample_shape,) if isinstance(sample_shape, Integral | float) else sample_shape
+    return torch.Size(check_count("sample_shape", size, least=0) for size in sizes)
+
+
+class Constant(nn.Module):
+    """Numbers kept at float64 precision, in buffers that every device can hold.
+
+    ``bits`` has the float64 bit patterns as integers, which also survive ``Module.float()``.
+    """
+
+    bits: Tensor
+    single: Tensor
+
+    def __init__(self, value: Any) -> None:
+        super().__init__()
+        exact = as_tensor(value, "a constant").detach().cpu().double().clone()
+        self.register_buffer("bits", exact.view(torch.int64))
+        self.register_buffer("single", exact.float())
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """The numbers on ``tensor``'s device: float64 if it is, and otherwise float32."""
+        if tensor.dtype == torch.float64:
+            return self.bits.to(tensor.device).view(torch.float64)
+        return self.single.to(tensor.device)
+
+    def exact(self) -> Tensor:
+        """The numbers as float64 on the host."""
+        return self.bits.cpu().view(torch.float64)
