@@ -1,0 +1,5 @@
+"""Splines, layers, scaling and embeddings."""
+
+from .network import ResidualMLP
+
+__all__ = ["ResidualMLP"]

@@ -1,0 +1,115 @@
+"""Fixed maps that bring data to unit scale, whatever its units, skew or outliers."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._tensors import Constant, has_float64
+
+_LINEAR_RANGE = 3.0
+_BLOCK = 2**18
+
+
+class Scaler(nn.Module):
+    """Takes logs of skewed positive entries, centres, scales, and squashes the tails.
+
+    The constants have shape ``shape``, and broadcast against a row: ``()`` shares one set
+    between all entries. NaN stays NaN. A new scaler is the identity.
+    """
+
+    low: Tensor
+    high: Tensor
+    modes: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        self.knee = Constant(torch.zeros(shape))
+        self.centre = Constant(torch.zeros(shape))
+        self.scale = Constant(torch.ones(shape))
+        self.register_buffer("low", torch.full(shape, -math.inf))
+        self.register_buffer("high", torch.full(shape, math.inf))
+        self._logs: bool | None = None
+
+    def fit(self, x: Tensor, logs: bool = True) -> list[int]:
+        """Set the constants from rows on the host, and return the entries that are constant."""
+        rows = x.double().numpy().reshape(-1, math.prod(self.shape))
+        rows = np.where(np.isfinite(rows), rows, np.nan)
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore", RuntimeWarning)  # entries that were never observed
+            knee = _knees(rows) if logs else np.zeros(rows.shape[1])
+            if knee.any():
+                rows = np.where(knee > 0, np.arcsinh(rows / np.where(knee > 0, knee, 1)), rows)
+            least, low, centre, high, most = _quantiles(rows, [0, 0.05, 0.5, 0.95, 1])
+            # Sparse entries have no quantile range.
+            scale = np.where(high > low, (high - low) / 3.29, (most - least) / 2)
+        constant = ~(scale > 0)
+        centre, scale = np.nan_to_num(centre), np.where(constant, 1.0, scale)
+        self.knee, self.centre, self.scale = (
+            Constant(values.reshape(self.shape)) for values in (knee, centre, scale)
+        )
+        self.low, self.high = (
+            torch.from_numpy((edge - centre) / scale).float().reshape(self.shape)
+            for edge in (least, most)
+        )
+        self._logs = None
+        return np.flatnonzero(constant).tolist()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Scaled float32 rows on this module's device, from rows of any dtype and device."""
+        scaled = self._standardise(x).clamp_(-1e4, 1e4)
+        inner = scaled.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
+        excess = scaled.sub_(inner)
+        return inner.add_(excess.abs().log1p_().mul_(excess.sign()))
+
+    def far(self, x: Tensor) -> Tensor:
+        """Which entries lie beyond the fitted rows by more than half their range."""
+        scaled, margin = self._standardise(x), (self.high - self.low) / 2 + 1e-4
+        return (scaled < self.low - margin) | (scaled > self.high + margin)
+
+    def _standardise(self, x: Tensor) -> Tensor:
+        # Centring in float64 keeps a Julian date's spread, and makes every dtype agree.
+        dtype = torch.float64 if has_float64(x.device) else torch.float32
+        if self._logs is None:
+            self._logs = bool(self.knee.exact().any())
+        like = x.new_empty(0, dtype=dtype)
+        knee, centre, scale = (c.like(like) for c in (self.knee, self.centre, self.scale))
+        parts = []
+        for block in x.split(max(1, _BLOCK // math.prod(x.shape[1:])) if x.is_cpu else len(x) + 1):
+            block = block.to(dtype)
+            if self._logs:
+                block = torch.where(knee > 0, (block / knee.where(knee > 0, 1.0)).asinh(), block)
+            parts.append((block - centre).div_(scale).float())
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.low.device)
+
+    def _load_from_state_dict(self, *args: object) -> None:  # type: ignore[override]
+        self._logs = None
+        super()._load_from_state_dict(*args)
+
+
+def _quantiles(rows: np.ndarray, levels: list[float]) -> np.ndarray:
+    """Column quantiles that skip NaN; ``np.nanquantile`` loops over the columns in Python."""
+    last = np.maximum(np.isfinite(rows).sum(0) - 1, 0)
+    index = np.rint(np.multiply.outer(levels, last)).astype(int)
+    return np.take_along_axis(np.sort(rows, 0), index, 0)
+
+
+def _knees(rows: np.ndarray) -> np.ndarray:
+    """For each column, the size above which it is read on a log scale, or 0 for never.
+
+    ``asinh(x / knee)`` is that logarithm, and still takes a zero or a stray negative value.
+    """
+    bottom, low, middle, high = _quantiles(rows, [0.02, 0.05, 0.5, 0.95])
+    knee = _quantiles(np.where(rows > 0, rows, np.nan), [0.02])[0]
+
+    def skew(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return (high + low - 2 * middle) / (high - low)
+
+    plain = skew(low, middle, high)
+    logged = skew(*(np.arcsinh(value / knee) for value in (low, middle, high)))
+    return np.where((bottom >= 0) & (plain > 0.2) & (abs(logged) < plain - 0.1), knee, 0.0)

@@ -1,0 +1,84 @@
+"""AdamW with clipping and a running average of the weights, on one flat vector."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from .settings import T
+
+MOMENTUM = 0.9
+WEIGHTS, AVERAGE = 0, 3
+_PADDING = 16
+
+
+def step_rates(step: int, learning_rate: float, weight_decay: float) -> list[float]:
+    """What step number ``step`` (from 1) needs, with Adam's bias corrections folded in."""
+    forget = (1 - T["b2"]) / (1 - T["b2"] ** step)
+    averaging = max(1 - T["ema"], 9 / (step + 9))
+    shrink = max(1 - learning_rate * weight_decay, 0.0)
+    return [learning_rate / (1 - MOMENTUM**step), shrink, forget, averaging]
+
+
+class Optimizer:
+    """Works on ``state``, whose rows are the weights, Adam's two moments and the average.
+
+    ``torch.optim`` costs as much per step as a small flow's forward pass, and importing it
+    loads the compiler. Here a step reads no value on the host, so a CUDA graph can hold it.
+    """
+
+    def __init__(self, model: nn.Module, clip: float, state: Tensor | None = None) -> None:
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.clip = clip
+        flat = torch.cat([p.detach().flatten() for p in self.parameters])
+        flat = nn.functional.pad(flat, (0, -len(flat) % _PADDING))
+        if state is None:
+            state = torch.stack([flat, torch.zeros_like(flat), torch.zeros_like(flat), flat])
+        elif state.shape != (4, len(flat)):
+            raise ValueError("The saved training state belongs to a network of another size.")
+        self.state, self.gradient = state.to(flat), torch.zeros_like(flat)
+        self._gradients = self._pieces(self.gradient)
+        self._rows = {row: self._pieces(self.state[row]) for row in (WEIGHTS, AVERAGE)}
+        self._fused = flat.is_cpu and flat.dtype == torch.float32
+
+    def _pieces(self, flat: Tensor) -> list[Tensor]:
+        sizes = [p.numel() for p in self.parameters]
+        pieces = flat[: sum(sizes)].split(sizes)
+        return [piece.view(p.shape) for piece, p in zip(pieces, self.parameters, strict=True)]
+
+    def put(self, row: int) -> None:
+        """Copy the ``WEIGHTS`` or their ``AVERAGE`` into the model."""
+        with torch.no_grad():
+            _copy(self.parameters, self._rows[row])
+
+    def step(self, loss: Tensor, rates: Tensor) -> None:
+        """Descend ``loss``. A gradient that is not finite is left out."""
+        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        _copy(self._gradients, list(gradients))
+        if self._fused:
+            from ..nets.fused.adam import adam_step
+
+            adam_step(self.state.numpy(), self.gradient.numpy(), rates.numpy(), self.clip, MOMENTUM)
+        else:
+            self._step_in_torch(rates)
+        self.put(WEIGHTS)
+
+    def _step_in_torch(self, rates: Tensor) -> None:
+        weights, first, second, average = self.state.unbind()
+        step, shrink, forget, averaging = rates.to(weights.dtype).unbind()
+        norm = self.gradient.norm()
+        scale = (self.clip / (norm + 1e-12)).clamp(max=1)
+        gradient = torch.where(norm.isfinite(), self.gradient * scale, 0.0)
+        first.lerp_(gradient, 1 - MOMENTUM)
+        second.lerp_(gradient**2, forget)
+        weights.mul_(shrink).sub_(step * first / (second.sqrt() + 1e-8))
+        average.lerp_(weights, averaging)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target.is_cpu and target.dtype == source.dtype == torch.float32:
+            # torch would wake its thread pool for this, which costs more than the copy.
+            target.detach().numpy()[...] = source.numpy()
+        else:
+            target.copy_(source)

@@ -1,0 +1,52 @@
+"""Where batches come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Batch = tuple[Tensor, ...]
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(self, size: int, shuffle: bool) -> Iterator[Batch]:
+        """One pass over the rows, in batches of at most ``size``."""
+
+
+class TensorRows:
+    """Rows in memory: all, or those in ``index``. Batches are drawn where the tensors live.
+
+    ``prepare`` turns each raw batch into the loss's arguments, so that large inputs can stay in
+    their own dtype and on their own device.
+    """
+
+    def __init__(
+        self,
+        *tensors: Tensor,
+        index: Tensor | None = None,
+        prepare: Callable[..., Batch] | None = None,
+    ) -> None:
+        self.tensors, self.prepare = tensors, prepare
+        self.index = torch.arange(len(tensors[0])) if index is None else index
+        devices = {tensor.device for tensor in tensors}
+        self.index = self.index.to(devices.pop() if len(devices) == 1 else "cpu")
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def batches(self, size: int, shuffle: bool) -> Iterator[Batch]:
+        order = self.index
+        if shuffle:
+            order = order[torch.randperm(len(order), device=order.device)]
+        chunks = order.split(size)
+        if len(chunks) > 1 and 2 * len(chunks[-1]) < size:
+            # A last batch of a few rows makes a noisy step, and one row breaks batch norm.
+            chunks = chunks[:-2] + order[(len(chunks) - 2) * size :].tensor_split(2)
+        for rows in chunks:
+            batch = tuple(t.index_select(0, rows.to(t.device)) for t in self.tensors)
+            yield self.prepare(*batch) if self.prepare else batch

@@ -1,0 +1,70 @@
+"""Training settings, and the defaults that follow from the number of rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from .._messages import check_count
+
+T = dict(lr=3e-3, wd=0.1, batch=256, pat=250, decay=0.5, ema=0.99, delta=2e-3, b2=0.99, warm=50)
+
+
+def check_positive(name: str, value: object) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected a positive number.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} is {value!r}; expected a positive, finite number.")
+
+
+@dataclass
+class FitSettings:
+    """What the caller asks for. ``None`` leaves the choice to ``Plan``, or turns clipping off."""
+
+    training_batch_size: int | None = None
+    learning_rate: float | None = None
+    max_num_epochs: int | None = None
+    stop_after_epochs: int | None = None
+    clip_max_norm: float | None = 2.0
+    weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("training_batch_size", "max_num_epochs", "stop_after_epochs"):
+            if getattr(self, name) is not None:
+                setattr(self, name, check_count(name, getattr(self, name)))
+        for name in ("learning_rate", "clip_max_norm"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+
+
+class Plan:
+    """The settings made definite for ``rows`` training rows, and the schedule that they give.
+
+    The learning rate warms up, holds until the validation loss stalls, then decays to near zero.
+    """
+
+    LEAST_RATE = 0.02
+
+    def __init__(self, settings: FitSettings, rows: int) -> None:
+        automatic = min(max(rows // 16, 32), T["batch"]) if rows < 100_000 else 512
+        self.batch_size = min(settings.training_batch_size or automatic, rows)
+        self.steps = math.ceil(rows / self.batch_size)
+        self.learning_rate = settings.learning_rate or T["lr"]
+        self.weight_decay = T["wd"] if settings.weight_decay is None else settings.weight_decay
+        self.clip = settings.clip_max_norm or math.inf
+        self.max_epochs = settings.max_num_epochs or min(max(60_000 // self.steps, 20), 3000)
+        self.stop_after = settings.stop_after_epochs
+        patience = min(math.ceil(T["pat"] / self.steps), 30)
+        self.patience = math.ceil(self.stop_after / 2) if self.stop_after else patience
+
+    def decay_epochs(self, stalled_at: int) -> int:
+        return max(self.patience, math.ceil(T["decay"] * stalled_at))
+
+    def rate(self, step: int, epoch: float, stalled_at: int | None) -> float:
+        """The learning rate at a fractional ``epoch``. It also decays towards the epoch limit."""
+        level = min(1.0, (self.max_epochs - epoch) / (0.3 * self.max_epochs))
+        if stalled_at is not None:
+            level = min(level, 1 - (epoch - stalled_at) / self.decay_epochs(stalled_at))
+        warm_up = min(1.0, step / min(T["warm"], 0.1 * self.max_epochs * self.steps))
+        return self.learning_rate * warm_up * max(level, self.LEAST_RATE)
