@@ -1,0 +1,17 @@
+"""Priors, and their bijections to unbounded space."""
+
+from .bijection import Bijection, build_bijection
+from .prior import BasePrior, BoxUniform, EmpiricalPrior, Prior, as_prior, build_prior
+from .transform import mcmc_transform
+
+__all__ = [
+    "BasePrior",
+    "Bijection",
+    "BoxUniform",
+    "EmpiricalPrior",
+    "Prior",
+    "as_prior",
+    "build_bijection",
+    "build_prior",
+    "mcmc_transform",
+]

@@ -1,0 +1,137 @@
+"""A part: some columns of a prior, with their density and their map to unbounded space."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._tensors import Constant
+
+_KINDS: dict[str, type[Part]] = {}
+_MOST_LISTED = 256  # longer arrays are described by a digest, and travel in the state_dict
+
+
+def normal_log_density(u: Tensor) -> Tensor:
+    return -0.5 * u * u - 0.5 * math.log(2 * math.pi)
+
+
+def normal_cdf(u: Tensor) -> Tensor:
+    # torch.special.ndtr goes through erf, and so loses the lower tail.
+    return 0.5 * torch.erfc(u * -math.sqrt(0.5))
+
+
+def probit(below: Tensor, above: Tensor) -> Tensor:
+    """The normal quantile with these masses below and above it, precise in both tails."""
+    lower = below < above
+    u = torch.special.ndtri(torch.where(lower, below, above).clamp_min(1e-30))
+    return torch.where(lower, u, -u)
+
+
+class Part(nn.Module):
+    """Columns of one family. Methods take ``(..., dim)`` and work in that tensor's dtype.
+
+    Every part has the numbers ``low``, ``high``, ``mean`` and ``sd``, one per column. A part
+    that is not ``exact`` lends its map to columns whose density lies elsewhere, or nowhere.
+    """
+
+    kind: ClassVar[str]  # the name in saved files
+    columnwise: ClassVar[bool] = True  # independent columns, which may join others of the kind
+    jittered: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def __init__(self, numbers: dict[str, Any], exact: bool = True, sides: str = "none") -> None:
+        super().__init__()
+        self.exact, self.sides = exact, sides
+        self.numbers = nn.ModuleDict({name: Constant(numbers[name]) for name in sorted(numbers)})
+        self.dim = len(numbers["mean"])
+
+    @classmethod
+    def column(cls, exact: bool = True, sides: str = "none", **numbers: Any) -> Self:
+        """A part of one column."""
+        return cls({k: np.asarray(v, float)[None] for k, v in numbers.items()}, exact, sides)
+
+    def read(self, like: Tensor, *names: str) -> list[Tensor]:
+        constants: Any = self.numbers
+        return [constants[name].like(like) for name in names]
+
+    def on_host(self) -> dict[str, Tensor]:
+        constants: Any = self.numbers
+        return {name: constant.exact() for name, constant in constants.items()}
+
+    @property
+    def discrete(self) -> list[bool]:
+        return [self.jittered] * self.dim
+
+    def unconstrain(self, theta: Tensor, jitter: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def constrain(self, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_jacobian(self, u: Tensor) -> Tensor:
+        """Terms ``(..., k)`` that sum to log|dtheta/du|."""
+        raise NotImplementedError
+
+    def log_prob(self, theta: Tensor) -> Tensor:
+        """Terms ``(..., k)`` that sum to the log-density, for rows within the bounds."""
+        u = self.unconstrain(theta, torch.full_like(theta, 0.5))
+        return normal_log_density(u) - self.log_jacobian(u)
+
+    def admits(self, theta: Tensor) -> Tensor | None:
+        """Which rows meet the conditions other than the bounds, if there are any."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        numbers = {name: _describe_array(array) for name, array in self.on_host().items()}
+        return {"kind": self.kind, "exact": self.exact, "sides": self.sides, "numbers": numbers}
+
+
+def _describe_array(array: Tensor) -> dict[str, Any]:
+    if array.numel() > _MOST_LISTED:
+        digest = hashlib.sha256(array.numpy().tobytes()).hexdigest()
+        return {"shape": list(array.shape), "sha256": digest}
+    values = [v if math.isfinite(v) else str(v) for v in array.flatten().tolist()]
+    return {"shape": list(array.shape), "values": values}
+
+
+def build_part(description: dict[str, Any]) -> Part:
+    """The part that ``describe`` described; its long arrays wait for ``load_state_dict``."""
+    if description["kind"] not in _KINDS:
+        raise ValueError(
+            f"The prior's family {description['kind']!r} is unknown to this release. "
+            "Upgrade sbitool."
+        )
+    numbers = {
+        name: np.array([float(v) for v in array["values"]]).reshape(array["shape"])
+        if "values" in array
+        else np.zeros(array["shape"])
+        for name, array in description["numbers"].items()
+    }
+    return _KINDS[description["kind"]](numbers, description["exact"], description["sides"])
+
+
+Placed = tuple[list[int], Part]  # a part and the columns of theta that it covers
+
+
+def join_alike(placed: list[Placed]) -> list[Placed]:
+    """Join the columns of each family, so that a box of any size is a few operations."""
+    groups: dict[Any, list[Placed]] = {}
+    for index, (columns, part) in enumerate(placed):
+        shapes = tuple(array.shape[1:] for array in part.on_host().values())
+        key = (part.kind, part.exact, part.sides, shapes) if part.columnwise else index
+        groups.setdefault(key, []).append((columns, part))
+    joined = []
+    for group in groups.values():
+        first, arrays = group[0][1], [part.on_host() for _, part in group]
+        numbers = {name: torch.cat([each[name] for each in arrays]) for name in arrays[0]}
+        columns = [column for own, _ in group for column in own]
+        joined.append((columns, type(first)(numbers, first.exact, first.sides)))
+    return joined

@@ -1,0 +1,386 @@
+"""The priors that users make, and the one form that every other kind is brought into."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from .._messages import listed, warn
+from .._random import seeded
+from .._tensors import (
+    Constant,
+    Device,
+    as_floats,
+    as_shape,
+    as_tensor,
+    as_theta,
+    column_names,
+    resolve_device,
+    to_device,
+)
+from .bijection import Bijection, build_bijection
+from .foreign import Foreign
+from .part import Part, Placed, join_alike, normal_log_density
+from .reading import family_part, take_apart, torch_device
+from .warped import whiten
+
+
+class BasePrior(nn.Module):
+    """A distribution over ``dim`` parameters, held in buffers so that it moves and saves.
+
+    ``rectangular`` is False for a user's class whose support does not fill its bounding box.
+    Then the bijection can leave the support, and draws need checking with ``contains``.
+    """
+
+    has_density = True
+
+    def __init__(
+        self,
+        space: Bijection,
+        names: Sequence[str] | None = None,
+        foreign: Sequence[tuple[int, Foreign]] = (),
+        rectangular: bool = True,
+    ) -> None:
+        super().__init__()
+        self.space, self.dim, self.rectangular = space, space.dim, rectangular
+        self.foreign = list(foreign)  # the user's own objects, each after its first column
+        self.named = names is not None
+        self.names = list(names or (f"theta_{index}" for index in range(self.dim)))
+        repeated = [name for name, count in Counter(self.names).items() if count > 1]
+        if repeated:
+            raise ValueError(f"The names {listed(repeated)} are repeated; expected distinct ones.")
+        self.event_shape, self.batch_shape = torch.Size([self.dim]), torch.Size()
+        self.moments = Constant(torch.stack([space.gather("mean"), space.gather("sd")]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({listed(self.names)})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.space.device
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean, ``(d,)``."""
+        return self._as_result(self.moments.exact()[0])
+
+    @property
+    def stddev(self) -> Tensor:
+        """The standard deviation, ``(d,)``."""
+        return self._as_result(self.moments.exact()[1])
+
+    @property
+    def variance(self) -> Tensor:
+        """The variance, ``(d,)``."""
+        return self.stddev**2
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """A torch constraint whose ``check`` takes ``(..., d)`` to ``(...,)``."""
+        low, high = (self._as_result(self.space.gather(end)) for end in ("low", "high"))
+        plain = not (self.foreign or any(self.space.discrete))
+        if not self.has_density or (plain and (low.isinf() & high.isinf()).all()):
+            return constraints.real_vector
+        if plain and (high - low).isfinite().all():
+            return constraints.independent(constraints.interval(low, high), 1)
+        if plain and (low.isfinite() & high.isinf()).all():
+            return constraints.independent(constraints.greater_than_eq(low), 1)
+        return _Support(self)
+
+    def _as_result(self, exact: Tensor) -> Tensor:
+        return to_device(exact.clone() if self.space.wide else exact.float(), self.device)
+
+    def to(self, device: Device) -> Self:  # type: ignore[override]
+        """Move the prior to ``device``, and return it."""
+        return super().to(resolve_device(device))
+
+    def sample(self, sample_shape: int | Sequence[int] = (), seed: int | None = None) -> Tensor:
+        """Draws of shape ``(*sample_shape, d)``."""
+        shape = as_shape(sample_shape)
+        with seeded(seed, self.device):
+            return self._draw(shape.numel()).reshape(*shape, self.dim)
+
+    def _draw(self, count: int) -> Tensor:
+        theta = self.space.constrain_unrounded(torch.randn(count, self.dim, device=self.device))
+        for start, own in self.foreign:
+            # The object's device may have a generator of its own, which the seed must reach.
+            with seeded(int(torch.randint(2**62, ())), own.device):
+                draws = own.sample(count).cpu()
+            theta[:, start : start + own.dim] = draws.to(theta.dtype).to(theta.device)
+        return self.space.as_draws(theta)
+
+    def _rows(self, theta: Any) -> Tensor:
+        by_name = self.names if self.named else None
+        rows = as_floats(as_tensor(theta, "theta", by_name))
+        if self.dim == 1 and (rows.ndim == 0 or (rows.ndim == 1 and len(rows) != 1)):
+            rows = rows[..., None]
+        if rows.shape[-1:] != (self.dim,):
+            raise ValueError(
+                f"theta has shape {tuple(rows.shape)}; expected (..., {self.dim}), with a column "
+                f"for each of {listed(self.names)}."
+            )
+        return rows
+
+    def _within(self, rows: Tensor) -> Tensor:
+        low, high = self.space.limits(rows).outer.like(rows)
+        inside = ((rows >= low) & (rows <= high)).all(-1).to(self.device)
+        for part, piece in self.space.split(rows):
+            admitted = part.admits(piece)
+            inside = inside if admitted is None else inside & admitted.to(self.device)
+        return inside
+
+    def contains(self, theta: Any) -> Tensor:
+        """Which rows of ``(..., d)`` are in the support, as ``(...,)``. A bound is inside."""
+        rows = self._rows(theta).detach()
+        return self.log_prob(rows) > -torch.inf if self.foreign else self._within(rows)
+
+    def log_prob(self, theta: Any) -> Tensor:
+        """The log-density of ``(..., d)`` as ``(...,)``; ``-inf`` outside the support."""
+        rows = self._rows(theta)
+        inside = self._within(rows)
+        rows = self.space.clip(self.space.working(rows).nan_to_num())
+        terms = [
+            part.log_prob(piece) if part.exact else 0 * piece
+            for part, piece in self.space.split(rows)
+        ]
+        return torch.where(inside, self.space.total(terms + self._own_terms(rows)), -torch.inf)
+
+    def log_prob_unbounded(self, u: Tensor) -> Tensor:
+        """The log-density of the bijection's u, ``(..., d)`` to ``(...,)``."""
+        space = self.space
+        if all(part.exact for part in space.parts):
+            return space.total([normal_log_density(u)])
+        terms = [
+            normal_log_density(piece) if part.exact else part.log_jacobian(piece)
+            for part, piece in space.split(space.working(u))
+        ]
+        if self.foreign:
+            terms += self._own_terms(space.clip(space.constrain_unrounded(u).nan_to_num()))
+        return space.total(terms)
+
+    def _own_terms(self, rows: Tensor) -> list[Tensor]:
+        return [
+            own.log_prob(rows[..., start : start + own.dim])[..., None].to(rows.dtype)
+            for start, own in self.foreign
+        ]
+
+    def bijection(self) -> Bijection:
+        """A new copy of the map to unbounded space, which holds buffers and nothing else."""
+        return copy.deepcopy(self.space)
+
+    def describe(self) -> dict[str, Any]:
+        """What ``build_prior`` needs, as plain JSON. It also serves as a fingerprint."""
+        own = [{"class": own.name, "start": start, "dim": own.dim} for start, own in self.foreign]
+        return {
+            "kind": "box" if isinstance(self, BoxUniform) else "joint",
+            "names": self.names if self.named else None,
+            "space": self.space.describe(),
+            "own": own,
+            "rectangular": self.rectangular,
+        }
+
+
+class _Support(constraints.Constraint):
+    event_dim = 1
+
+    def __init__(self, prior: BasePrior) -> None:
+        self.check = prior.contains
+
+
+class BoxUniform(BasePrior):
+    """Independent uniforms between ``low`` and ``high``, each ``(d,)`` or a number.
+
+    Without ``device``, the prior lives where its bounds do.
+    """
+
+    def __init__(self, low: Any, high: Any, device: Device | None = None) -> None:
+        names = column_names(low) or column_names(high)
+        ends = as_tensor(low, "low", names), as_tensor(high, "high", names)
+        shapes = [tuple(end.shape) for end in ends]
+        sizes = {shape[0] for shape in shapes if shape}
+        if any(len(shape) > 1 for shape in shapes) or len(sizes - {1}) > 1 or 0 in sizes:
+            raise ValueError(
+                f"low has shape {shapes[0]} and high has shape {shapes[1]}; expected (d,) for "
+                "both, with an entry per parameter."
+            )
+        lows, highs = torch.broadcast_tensors(*(end.cpu().double().reshape(-1) for end in ends))
+        pairs = zip(lows.tolist(), highs.tolist(), strict=True)
+        parts = [family_part("uniform", {"low": a, "high": b}) for a, b in pairs]
+        super().__init__(_space_of(parts), names)
+        self.to(_prefer_gpu([end.device for end in ends]) if device is None else device)
+
+    @property
+    def low(self) -> Tensor:
+        return self._as_result(self.space.gather("low"))
+
+    @property
+    def high(self) -> Tensor:
+        return self._as_result(self.space.gather("high"))
+
+
+class Prior(BasePrior):
+    """Independent priors side by side: a dict by name, or a list.
+
+    An entry is a string such as ``"uniform(0, 1)"``, a torch, Pyro or frozen SciPy distribution,
+    another prior, or any object with ``sample`` and ``log_prob``. A named entry ``w`` of several
+    parameters gives the names ``w_0``, ``w_1`` and so on.
+    """
+
+    def __init__(self, priors: Any, device: Device | None = None) -> None:
+        named = isinstance(priors, Mapping)
+        several = isinstance(priors, list | tuple)
+        entries = list(priors.items() if named else enumerate(priors if several else [priors]))
+        if not entries:
+            raise ValueError("The prior is empty; expected at least one parameter.")
+        if named and not all(isinstance(key, str) and key for key, _ in entries):
+            raise TypeError(f"The prior has the names {list(priors)}; expected text for each.")
+        members = [_read_entry(key, entry, named or several) for key, entry in entries]
+        placed: list[Placed] = []
+        foreign: list[tuple[int, Foreign]] = []
+        names: list[str] = []
+        for (key, _), member in zip(entries, members, strict=True):
+            start = len(names)
+            for columns, part in zip(member.space.columns, member.space.parts, strict=True):
+                placed.append(([start + column for column in columns], part))
+            foreign += [(start + first, own) for first, own in member.foreign]
+            if not named:
+                default = [f"theta_{start + index}" for index in range(member.dim)]
+                names += member.names if member.named else default
+            else:
+                names += [key] if member.dim == 1 else [f"{key}_{i}" for i in range(member.dim)]
+        given = named or any(member.named for member in members)
+        rectangular = all(member.rectangular for member in members)
+        super().__init__(
+            Bijection(join_alike(placed)), names if given else None, foreign, rectangular
+        )
+        self.moments = Constant(torch.cat([member.moments.exact() for member in members], 1))
+        self.to(_prefer_gpu([member.device for member in members]) if device is None else device)
+
+
+def _read_entry(key: Any, entry: Any, labelled: bool) -> BasePrior:
+    try:
+        return _read(entry)
+    except (ValueError, TypeError) as error:
+        if not labelled:
+            raise
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"In the prior's entry {key!r}: {error}") from error
+
+
+def _read(source: Any) -> BasePrior:
+    if isinstance(source, BasePrior):
+        if not source.has_density:
+            raise ValueError("An EmpiricalPrior has no density, so it cannot join other priors.")
+        return source
+    if isinstance(source, Mapping | list | tuple):
+        return Prior(source)
+    if isinstance(source, type):
+        raise TypeError(f"The prior is the class {source.__name__}; expected an instance of it.")
+    parts = take_apart(source)
+    if parts is not None:
+        return BasePrior(_space_of(parts)).to(torch_device(source) or "cpu")
+    needs = ("sample", "rvs"), ("log_prob", "logpdf", "logpmf")
+    if not all(any(callable(getattr(source, name, None)) for name in names) for names in needs):
+        raise TypeError(
+            f"The prior is a {type(source).__name__}; expected a string such as 'uniform(0, 1)', "
+            "a distribution, or an object with sample and log_prob. For bounds, use BoxUniform."
+        )
+    with seeded(0):
+        own = Foreign(source)
+    parts, rectangular = own.probe()
+    prior = BasePrior(_space_of(parts), None, [(0, own)], rectangular)
+    with suppress(AttributeError, NotImplementedError, TypeError, ValueError, RuntimeError):
+        declared = [as_tensor(value, "a moment").cpu() for value in (source.mean, source.stddev)]
+        prior.moments = Constant(torch.stack(declared).reshape(2, own.dim))
+    return prior.to(own.device)
+
+
+def _space_of(parts: list[Part]) -> Bijection:
+    if not parts:
+        raise ValueError("The prior is empty; expected at least one parameter.")
+    columns = iter(range(sum(part.dim for part in parts)))
+    return Bijection(join_alike([([next(columns) for _ in range(p.dim)], p) for p in parts]))
+
+
+def _prefer_gpu(devices: list[torch.device]) -> torch.device:
+    return next((device for device in devices if device.type != "cpu"), devices[0])
+
+
+class EmpiricalPrior(BasePrior):
+    """What stands in where no prior was given: the moments of ``theta`` and some of its rows.
+
+    It has no true density: ``log_prob`` is 0 everywhere, and ``sample`` repeats the rows.
+    """
+
+    has_density = False
+    MOST_ROWS = 5_000
+    MOST_ROWS_FOR_SCALE = 200_000
+
+    def __init__(self, theta: Any, device: Device | None = None) -> None:
+        given = as_theta(theta).detach()
+        rows = given[given.isfinite().all(1)]
+        if len(rows) < 2:
+            raise ValueError(f"theta has {len(rows)} finite rows; expected at least 2.")
+        if len(rows) < len(given):
+            warn(f"Dropped {len(given) - len(rows)} rows of theta that hold NaN or inf.")
+        # A fixed shuffle, because a stride could fall in step with a grid of parameters.
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+        rows = rows.cpu()[order[: self.MOST_ROWS_FOR_SCALE]].double()
+        super().__init__(
+            _space_of([whiten(column) for column in rows.T.numpy()]), column_names(theta)
+        )
+        self.rows = Constant(rows[: self.MOST_ROWS])
+        self.to(given.device if device is None else device)
+
+    def _draw(self, count: int) -> Tensor:
+        picks = torch.randint(len(self.rows.bits), (count,), device=self.device)
+        like = self.space.working(picks)
+        return self.space.as_draws(self.rows.like(like)[picks.to(like.device)])
+
+    def _within(self, rows: Tensor) -> Tensor:
+        return rows.isfinite().all(-1).to(self.device)
+
+    def describe(self) -> dict[str, Any]:
+        rows = self.rows.exact().numpy()
+        digest = hashlib.sha256(rows.tobytes()).hexdigest()
+        return super().describe() | {"kind": "empirical", "rows": len(rows), "sha256": digest}
+
+
+def as_prior(prior: Any, device: Device | None = None) -> BasePrior:
+    """Any kind of prior as a ``BasePrior`` of our own, on ``device`` or else where it lives."""
+    if not isinstance(prior, BasePrior):
+        return Prior(prior, device)
+    return copy.deepcopy(prior).to(prior.device if device is None else device)
+
+
+def build_prior(description: dict[str, Any], own: Any = None) -> BasePrior:
+    """The prior that ``describe`` described, on the CPU and ready for ``load_state_dict``.
+
+    ``own`` is needed only if the prior held a class of the user's: it is that object, or the
+    whole prior that it was in.
+    """
+    needed = description["own"]
+    given = [found for _, found in as_prior(own).foreign] if needed and own is not None else []
+    if [found.dim for found in given] != [entry["dim"] for entry in needed]:
+        classes = listed(f"{entry['class']} ({entry['dim']} parameters)" for entry in needed)
+        raise ValueError(
+            f"The prior was made from your own {classes}, and a file holds no code. "
+            f"{'What was passed does not match it. ' if own is not None else ''}"
+            "Pass the same prior again, as in load(path, prior=prior)."
+        )
+    foreign = [(entry["start"], found) for entry, found in zip(needed, given, strict=True)]
+    kind = {"box": BoxUniform, "joint": Prior, "empirical": EmpiricalPrior}[description["kind"]]
+    prior: BasePrior = object.__new__(kind)
+    space = build_bijection(description["space"])
+    BasePrior.__init__(prior, space, description["names"], foreign, description["rectangular"])
+    if kind is EmpiricalPrior:
+        prior.rows = Constant(torch.zeros(description["rows"], prior.dim))
+    return prior
