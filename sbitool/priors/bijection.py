@@ -46,19 +46,20 @@ class Bijection(nn.Module):
     def __init__(self, placed: list[Placed], wide: bool | None = None) -> None:
         super().__init__()
         self.columns = [list(columns) for columns, _ in placed]
-        self.parts: Any = nn.ModuleList(part for _, part in placed)
+        parts = [part for _, part in placed]
+        self.parts: Any = nn.ModuleList(parts)
         order = [column for columns in self.columns for column in columns]
         self.dim, self._shuffled = len(order), order != sorted(order)
         self._sizes = [len(columns) for columns in self.columns]
         self.register_buffer("order", torch.tensor(order))
         self.register_buffer("inverse", torch.tensor(order).argsort())
-        discrete = self._join([torch.tensor(part.discrete) for part in self.parts])
+        discrete = self._join([torch.tensor(part.discrete) for part in parts])
         self.discrete: list[bool] = discrete.tolist()
 
         u = torch.tensor([-_EDGE, -3, -2, -1, 0, 1, 2, 3, _EDGE], dtype=torch.float64)
-        quantiles = self._join([_quantiles(part, u) for part in self.parts])
+        quantiles = self._join([_quantiles(part, u) for part in parts])
         bounds = torch.stack([self.gather("low"), self.gather("high")])
-        whole = self._join([torch.full((part.dim,), part.jittered) for part in self.parts])
+        whole = self._join([torch.full((part.dim,), part.jittered) for part in parts])
         edges = torch.where(whole, bounds, quantiles[[0, -1]])
         self.single = Limits(bounds, edges, whole, torch.float32)
         self.twice = Limits(bounds, edges, whole, torch.float64)

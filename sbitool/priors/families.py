@@ -81,7 +81,8 @@ class Normal(Part):
         return (theta - mean) / sd
 
     def constrain(self, u: Tensor) -> Tensor:
-        return torch.addcmul(*self.read(u, "mean", "sd"), u)
+        mean, sd = self.read(u, "mean", "sd")
+        return torch.addcmul(mean, sd, u)
 
     def log_jacobian(self, u: Tensor) -> Tensor:
         return self.read(u, "sd")[0].log().expand_as(u)
@@ -102,7 +103,8 @@ class LogNormal(Part):
         return (theta.log() - mu) / sigma
 
     def constrain(self, u: Tensor) -> Tensor:
-        return torch.addcmul(*self.read(u, "mu", "sigma"), u).exp()
+        mu, sigma = self.read(u, "mu", "sigma")
+        return torch.addcmul(mu, sigma, u).exp()
 
     def log_jacobian(self, u: Tensor) -> Tensor:
         mu, sigma = self.read(u, "mu", "sigma")

@@ -192,7 +192,10 @@ class _Support(constraints.Constraint):
     event_dim = 1
 
     def __init__(self, prior: BasePrior) -> None:
-        self.check = prior.contains
+        self.prior = prior
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.prior.contains(value)
 
 
 class BoxUniform(BasePrior):
@@ -255,7 +258,9 @@ class Prior(BasePrior):
                 default = [f"theta_{start + index}" for index in range(member.dim)]
                 names += member.names if member.named else default
             else:
-                names += [key] if member.dim == 1 else [f"{key}_{i}" for i in range(member.dim)]
+                names += (
+                    [str(key)] if member.dim == 1 else [f"{key}_{i}" for i in range(member.dim)]
+                )
         given = named or any(member.named for member in members)
         rectangular = all(member.rectangular for member in members)
         super().__init__(

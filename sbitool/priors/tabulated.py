@@ -63,7 +63,8 @@ class Tabulated(Warped):
         table = {"u": u[:-1], "y": y[:-1], "run": u.diff(), "rise": y.diff()}
         table |= {"left": slope[:-1], "right": slope[1:]}
         found: dict[str, Any] = {k: v.numpy() for k, v in (table | moments).items()}
-        return cls.column(True, **(warp | moved | {"unit": scale * warp["unit"]} | found | numbers))
+        found = warp | moved | {"unit": scale * warp["unit"]} | found | numbers
+        return cls.column(True, **found)
 
     def _cells(self, value: Tensor, key: str) -> list[Tensor]:
         return look_up(value, *self.read(value, key, "u", "y", "run", "rise", "left", "right"))

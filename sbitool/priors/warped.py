@@ -31,10 +31,11 @@ class Warped(Part):
         return warped / spread
 
     def from_z(self, z: Tensor) -> Tensor:
+        origin, unit = self.read(z, "origin", "unit")
         if self.sides == "none":
-            return torch.addcmul(*self.read(z, "origin", "unit"), z)
-        low, high, unit = self.read(z, "low", "high", "unit")
-        warped = torch.addcmul(*self.read(z, "centre", "spread"), z)
+            return torch.addcmul(origin, unit, z)
+        low, high, centre, spread = self.read(z, "low", "high", "centre", "spread")
+        warped = torch.addcmul(centre, spread, z)
         if self.sides == "low":
             return low + unit * warped.exp()
         if self.sides == "high":

@@ -1,0 +1,95 @@
+"""The reference that guides the slice sampler: a mixture of Student-t's, one for each target."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_SIZES = (1, 3, 10)  # the numbers of components that are tried
+
+
+class Mixture:
+    """``weights`` ``(m, k)``, ``means`` ``(m, k, d)`` and ``covariances`` ``(m, k, d, d)``."""
+
+    def __init__(self, weights: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> None:
+        targets, size, dim = means.shape
+        self.weights, self.means, self.covariances = weights, means, covariances
+        self.freedom = 4.0 + 2 * dim  # heavy tails, but not so heavy that jumps fail in high d
+        self.factors = np.linalg.cholesky(covariances)
+        whiten = np.linalg.inv(self.factors)
+        self._whiten = whiten.reshape(targets, size * dim, dim)
+        self._shift = (whiten @ means[..., None]).reshape(targets, size * dim, 1)
+        self._heights = np.log(weights) - np.log(self.factors.diagonal(0, -2, -1)).sum(-1)
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        """Squared distances of ``(m, n, d)`` from each component, as ``(m, k, n)``."""
+        z = self._whiten @ points.swapaxes(1, 2) - self._shift
+        return np.square(z, out=z).reshape(*self.means.shape, -1).sum(2)
+
+    def evaluate(self, distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log-density up to a constant ``(m, n)``, and the components' shares ``(m, k, n)``."""
+        power = (self.freedom + self.means.shape[-1]) / 2
+        terms = self._heights[..., None] - power * np.log(self.freedom + distances)
+        top = terms.max(1)
+        shares = np.exp(terms - top[:, None])
+        total = shares.sum(1)
+        return top + np.log(total), shares / total[:, None]
+
+    def pooled_covariance(self) -> np.ndarray:
+        """The covariance within a typical component, ``(m, d, d)``."""
+        return (self.weights[..., None, None] * self.covariances).sum(1)
+
+
+def broad_mixture(points: np.ndarray) -> Mixture:
+    """One component that covers ``(m, n, d)``, and is at least as wide as a standard normal."""
+    covariance = (1 + points.var(1))[:, None, None] * np.eye(points.shape[-1])
+    return Mixture(np.ones((len(points), 1)), points.mean(1, keepdims=True), covariance)
+
+
+def fit_mixture(points: np.ndarray, rng: np.random.Generator) -> Mixture:
+    """Fit ``(m, n, d)``, which is ordered by chain. The last chains choose the size."""
+    count, dim = points.shape[1:]
+    train, held_out = np.split(points, [3 * count // 4], 1)
+    sizes = sorted({min(size, max(1, count // (15 * (dim + 1)))) for size in _SIZES})
+    fits = [_refine(_seed(train, size, rng), train, 8 if size > 1 else 0) for size in sizes]
+    scores = [fit.evaluate(fit.distances(held_out))[0].mean() for fit in fits]
+    return _refine(fits[int(np.argmax(scores))], points, 3)
+
+
+def _seed(points: np.ndarray, size: int, rng: np.random.Generator) -> Mixture:
+    """Components about centres that lie far apart (k-means++)."""
+    targets, count, _ = points.shape
+    gaps: list[np.ndarray] = []
+    nearest = np.ones((targets, count))
+    for _ in range(size):
+        pick = choose(nearest + 1e-300, rng)
+        gaps.append(np.square(points - points[np.arange(targets), pick, None]).sum(-1))
+        nearest = np.min(gaps, 0)
+    return _moments(points, 1.0 * (np.argmin(gaps, 0)[:, None] == np.arange(size)[:, None]))
+
+
+def _refine(mixture: Mixture, points: np.ndarray, rounds: int) -> Mixture:
+    for _ in range(rounds):
+        mixture = _moments(points, mixture.evaluate(mixture.distances(points))[1])
+    return mixture
+
+
+def _moments(points: np.ndarray, shares: np.ndarray) -> Mixture:
+    dim = points.shape[-1]
+    counts = shares.sum(-1) + 1e-9
+    means = shares @ points / counts[..., None]
+    centred = points.swapaxes(1, 2)[:, None] - means[..., None]
+    scatter = (centred * shares[:, :, None]) @ centred.swapaxes(-1, -2)
+    pooled = scatter.sum(1, keepdims=True) / points.shape[1]
+    pooled = pooled + np.eye(dim) * (1e-9 * pooled + 1e-20)
+    # A small component borrows the pooled shape, at its own size.
+    size = (np.linalg.inv(pooled) * scatter).sum((-1, -2)) / dim
+    borrowed = (dim + 2) * (size + 0.1) / (counts + 0.1)
+    covariances = scatter + borrowed[..., None, None] * pooled
+    weights = (counts + 1) / (counts + 1).sum(1, keepdims=True)
+    return Mixture(weights, means, covariances / (counts + dim + 2)[..., None, None])
+
+
+def choose(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """An index for each row of ``(n, k)``, in proportion to its weights."""
+    ends = weights.cumsum(1)
+    return (ends < rng.random((len(ends), 1)) * ends[:, -1:]).sum(1)
