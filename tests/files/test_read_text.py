@@ -1,0 +1,212 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sbitool import SbiWarning
+from sbitool.files import text
+from sbitool.files.cells import number
+from sbitool.files.reading import read_observations, read_pairs, read_table
+from sbitool.files.writing import draws_as_csv
+
+VALUES = [[0.125, -1234.5], [0.001, 2.25], [2.75, 7.0]]
+CLEAN = "rate,gain\n0.125,-1234.5\n0.001,2.25\n2.75,7\n"
+HEADER, BODY = CLEAN.split("\n", 1)
+FRAME = pd.DataFrame(VALUES, columns=["rate", "gain"])
+SAME = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 with no bom": CLEAN.encode("utf-16-le"),
+    "windows text": ("Größen\r\n" + CLEAN.replace("\n", "\r\n")).encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "spaces": CLEAN.replace(",", "   ").replace("\n", "\n  "),
+    "comma and space": CLEAN.replace(",", ", "),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "decimal commas, tabs": CLEAN.replace(",", "\t").replace(".", ","),
+    "decimal commas, spaces": CLEAN.replace(",", " ").replace(".", ","),
+    "decimal commas, quoted": FRAME.to_csv(index=False, decimal=","),
+    "thousands": CLEAN.replace("-1234.5", '"-1,234.5"'),
+    "title": "Run 5, exported 2024-01-02\n\n" + CLEAN,
+    "title of two words": "Run 5\n" + CLEAN.replace(",", " "),
+    "padded title": "My runs,\n,\n" + CLEAN,
+    "settings on top": "runs,3\n" + CLEAN,
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "header after #": "# made by a script\n# " + CLEAN,
+    "savetxt header": "# rate gain\n" + BODY,
+    "units": f"{HEADER}\n[1/s],-\n{BODY}",
+    "empty rows": CLEAN.replace("\n", "\n\n,\n  \n"),
+    "comments": CLEAN.replace("2.25\n", "2.25 # odd\n# restart\n"),
+    "joined files": CLEAN.replace("2.25\n", f"2.25\n{HEADER}\n"),
+    "footnote": CLEAN + "Source: our own runs\n",
+    "trailing separator": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "pandas index": FRAME.to_csv(),
+    "pandas index twice": pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(),
+    "R row names": '"rate" "gain"\n"a" 0.125 -1234.5\n"b" 0.001 2.25\n"c" 2.75 7\n',
+    "text columns": FRAME.assign(note=["a, b", "", 'c\n"d"'], day="2024-01-02").to_csv(index=False),
+    "fortran": CLEAN.replace("0.001", "1.0D-3"),
+    "typeset minus": CLEAN.replace("-", "−"),
+}
+
+
+@pytest.fixture(params=["cell by cell", "pandas first"])
+def save(request, tmp_path, monkeypatch):
+    if request.param == "pandas first":
+        monkeypatch.setattr(text, "FAST_ABOVE_BYTES", 0)
+
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize("form", SAME)
+@pytest.mark.parametrize("columns", [None, ["rate", "gain"]])
+def test_a_saved_file_reads_like_the_clean_one(save, form, columns):
+    table = read_table(save(SAME[form]), columns)
+    assert table.values.tolist() == VALUES
+    assert table.names == ["rate", "gain"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        BODY,
+        "My runs\n" + BODY,
+        "0,1\n" + BODY.replace("7\n", "7.0\n"),
+        pd.DataFrame(VALUES).to_csv(),
+    ],
+)
+def test_columns_without_names_keep_their_order(save, content):
+    table = read_table(save(content), ["rate", "gain"])
+    assert (table.values.tolist(), table.names) == (VALUES, None)
+
+
+def test_columns_are_picked_in_any_order_and_letter_case(save):
+    path = save("#Name  GAIN Rate  seed\n  LH_0 2.5 0.5 0\n  LH_1 3.5 1.5 1\n")
+    assert read_table(path, ["rate", "gain"]).values.tolist() == [[0.5, 2.5], [1.5, 3.5]]
+    assert read_table(save("a,A\n1.5,2.5\n"), ["A", "a"]).values.tolist() == [[2.5, 1.5]]
+
+
+@pytest.mark.parametrize("failed", ["nan,nan", "NA,NA"])
+def test_a_failed_first_row_is_kept(save, failed):
+    for top in "", HEADER + "\n":
+        values = read_table(save(f"{top}{failed}\n{BODY}")).values
+        assert np.isnan(values[0]).all() and values[1:].tolist() == VALUES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no rows of numbers"),
+        (CLEAN + "1.5\n", "line 5 has 1 values; expected 2"),
+        (CLEAN.replace(",", " ") + "1.5\n", "line 5 has 1 values"),
+        (CLEAN + "1.5,2,3\n", "line 5 has 3 values"),
+        (CLEAN.replace("2.25", "2.2x5"), "line 3 has '2.2x5' in column 'gain'"),
+        (BODY.replace("-1234.5", "oops"), "line 1 has 'oops'"),
+        ("rate,gain\n1.5,12%\n2.5,13%\n", "'12%'"),
+        ("rate,gain\n1.5,2.5\n2.5,******\n", r"\*\*\*"),
+        ("rate\tgain\n1,250\t3\n2,500\t4\n", "decimal comma or a thousands separator"),
+        ("rate;gain\n1,5;2,5\n0.25;3,5\n", "'0.25'"),
+        ("rate,gain\n1,5,2,5\n3,5,4,5\n", "has 2 names, but the rows have 4"),
+        ("rate,gian\n1.5,2.5\n", "no column 'gain'.*Did you mean 'gian'"),
+        ("rate,gain,gain\n1.5,2.5,3.5\n", "all named 'gain'"),
+        ("run,rate,gain\na,1.5,2\nb,1.5,2\nTotal,3,4\n", "sums up"),
+        ('rate,gain,note\n1.5,2.5,"a\n1.5,2.5,b\n', "line 2 opens a quotation mark"),
+        (b"PK\3\4\0\0", "not a text file"),
+    ],
+)
+def test_nothing_is_misread_silently(save, content, message):
+    with pytest.raises(ValueError, match=f"table.csv: .*({message})"):
+        read_table(save(content), ["rate", "gain"])
+
+
+def test_one_comma_a_line_is_settled_or_said(save):
+    assert read_table(save("rate\n3,14\n2,5\n")).values.tolist() == [[3.14], [2.5]]
+    assert read_table(save("3,04\n2,5\n")).values.tolist() == [[3.04], [2.5]]
+    assert read_table(save("a,b\n3,14\n2,5\n")).values.tolist() == [[3, 14], [2, 5]]
+    assert read_observations(save("3,14\n2,5\n1,5\n"), (3,)).values.tolist() == [[3.14, 2.5, 1.5]]
+    with pytest.warns(SbiWarning, match="decimal comma"):
+        read_table(save("3,14\n2,5\n"))
+    with pytest.raises(ValueError, match="decimal comma"):
+        read_observations(save("3,14\n2,5\n"), (2,))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1.5,2.5,3.5\n",
+        "1.5\n2.5\n3.5\n",
+        "value\n1.5\n2.5\n3.5\n",
+        "C,a,b,note\n3.5,1.5,2.5,ok\n",
+        "name,value\nc,3.5\na,1.5\nb,2.5\n",
+        pd.Series([1.5, 2.5, 3.5]).to_csv(),
+        pd.Series([1.5, 2.5, 3.5]).to_csv(index=False),
+        pd.Series([3.5, 1.5, 2.5], index=list("cab")).to_csv(),
+    ],
+)
+def test_one_observation_as_a_row_or_a_column(save, content):
+    assert read_observations(save(content), (3,), list("abc")).values.tolist() == [[1.5, 2.5, 3.5]]
+
+
+def test_observations_of_the_wrong_width_are_refused(save):
+    assert read_observations(save("1.5\n2.5\n"), (1,)).values.shape == (2, 1)
+    with pytest.raises(ValueError, match=r"shape \(3, 2\); expected \(4,\)"):
+        read_observations(save(CLEAN), (4,))
+    with pytest.raises(ValueError, match="no column 'loss'"):
+        read_observations(save(CLEAN), (2,), ["rate", "loss"])
+
+
+def test_one_table_holds_theta_and_x(save):
+    path = save(CLEAN)
+    theta, x = read_pairs(path, path, ["gain"])
+    assert (theta.names, x.names) == (["gain"], ["rate"])
+    with pytest.raises(ValueError, match="theta and x are the same"):
+        read_pairs(path, path)
+
+
+@pytest.mark.parametrize("failed", [0, 1, 2])
+def test_a_failed_simulation_saved_by_pandas_keeps_its_place(save, failed):
+    frame = FRAME.copy()
+    frame.iloc[failed] = np.nan
+    for content in frame.to_csv(index=False), frame.set_axis(list("abc")).to_csv():
+        _, x = read_pairs(save("p\n1.5\n2.5\n3.5\n", "theta.csv"), save(content))
+        np.testing.assert_array_equal(x.values, frame.to_numpy())
+
+
+def test_rows_that_do_not_match_are_refused(save):
+    theta = save(FRAME.to_csv(), "theta.csv")
+    with pytest.raises(ValueError, match="has 3 rows, but .* has 2"):
+        read_pairs(theta, save(FRAME[:2].to_csv()))
+    with pytest.raises(ValueError, match="in another order"):
+        read_pairs(theta, save(FRAME[::-1].to_csv()))
+
+
+@given(st.floats(allow_nan=False), st.sampled_from(".,"), st.sampled_from("eEdD"))
+def test_every_float_survives_its_spellings(value, mark, letter):
+    assert number(repr(value).replace(".", mark).replace("e", letter), mark) == value
+
+
+@given(st.text('0123456789.,;\t -e"#ab\n', max_size=40))
+def test_any_text_is_read_or_refused(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text(content)
+    try:
+        assert text.read_text(path, None, 3).values.size > 0
+    except ValueError as error:
+        assert str(error).endswith(".")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_written_draws_read_back_exactly_and_names_stay_text(save, dtype):
+    names = ["=SUM(A1)", "-x", "a,b"]
+    draws = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(dtype)
+    content = "".join(draws_as_csv(names, draws, numbered=True))
+    assert content.startswith("observation,'=SUM(A1),'-x,\"a,b\"\n0,")
+    read = read_table(save(content), names).values.astype(dtype)
+    np.testing.assert_array_equal(read, draws.reshape(10, 3))
