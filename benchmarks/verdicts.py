@@ -1,0 +1,126 @@
+"""Are the verdicts right? Known faults, ``log_kernel``'s memory, and SBC beside ``sbi``.
+
+Run ``python -m benchmarks.verdicts [faults] [kernel] [sbc] [--device DEVICE]``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import sbitool
+from sbitool.diagnostics import log_kernel, sbc
+from tests.diagnostics.gaussian import Gaussian, ThePrior, pairs
+
+REPEATS = 100
+
+
+def faults(device: str) -> None:
+    """Gaussian posteriors with 4 parameters, on 500 pairs."""
+
+    def tally(posterior: Any, observed: Callable[[], Any] = lambda: None) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for repeat in range(REPEATS):
+            torch.manual_seed(repeat)
+            report = sbitool.check(posterior, *pairs(), observed=observed())
+            counts.update(f"{name} {finding.verdict}" for name, finding in report.items())
+            named = [name for name in report.names if name in report["calibration"].summary]
+            counts["named"] += report["calibration"].verdict == "fail" and named == ["theta_2"]
+        return counts
+
+    exact = tally(Gaussian(), lambda: pairs(1)[1])
+    narrow, prior = tally(Gaussian(width=0.8)), tally(ThePrior())
+    one_narrow = tally(Gaussian(width=[1, 1, 0.7, 1]))
+    one_shifted = tally(Gaussian(shift=[0, 0, 0.3, 0]))
+    units = tally(Gaussian(), lambda: 1000 * pairs(1)[1])
+    for label, count, target in [
+        ("exact: calibration passes", exact["calibration pass"], "at least 90"),
+        ("exact: calibration fails", exact["calibration fail"], "at most 3"),
+        ("exact: information passes", exact["information pass"], "100"),
+        ("20% too narrow: fails", narrow["calibration fail"], "at least 95"),
+        ("one 30% too narrow: fails, naming only it", one_narrow["named"], "at least 95"),
+        ("one shifted 0.3 sd: fails, naming only it", one_shifted["named"], "at least 95"),
+        ("the prior: information passes", prior["information pass"], "0"),
+        ("observation times 1,000: fails", units["observation fail"], "100"),
+        ("observation from the model: passes", exact["observation pass"], "at least 90"),
+    ]:
+        print(f"{label:44} {count:3} of {REPEATS}   target: {target}")
+
+
+def kernel(device: str) -> None:
+    """One row against 100,000 points of 1,000 features."""
+    points = torch.randn(100_000, 1000, device=device)
+
+    def peak_megabytes() -> float:
+        if points.is_cuda:
+            return torch.cuda.max_memory_allocated(points.device) / 1e6
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+    before = peak_megabytes()
+    values = log_kernel(points[:1] + 1, points, bandwidth=5)
+    extra = peak_megabytes() - before
+    same = torch.equal(values, log_kernel(points[:1] + 1, points, bandwidth=5.0))
+    print(f"log_kernel: finite {bool(values.isfinite().all())}, the same for 5 and 5.0 {same}")
+    print(f"log_kernel: {extra:.0f} MB beyond its input   target: under 200")
+
+
+def beside_sbi(device: str) -> None:
+    """SBC on 1,000 pairs with 1,000 draws each; each toolkit trains its own default spline flow."""
+    from sbi.diagnostics import run_sbc
+    from sbi.inference import NPE
+
+    def seconds(run: Callable[[int], torch.Tensor], count: int = 1000) -> tuple[float, float]:
+        run(10)  # compiles, and warms the caches
+        start = time.perf_counter()
+        ranks = run(count).cpu()
+        return time.perf_counter() - start, float(((ranks - 0.5).abs() <= 0.45).float().mean())
+
+    torch.manual_seed(0)
+    training, (theta, x) = pairs(2000), (part.to(device) for part in pairs(1000))
+    normal = torch.distributions.Normal(torch.zeros(4, device=device), torch.ones(4, device=device))
+    prior = torch.distributions.Independent(normal, 1)
+    posteriors = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # sbi writes logs
+        for trainer in (sbitool.SNPE, NPE):
+            inference = trainer(prior, "nsf", device=device, show_progress_bars=False)
+            with contextlib.redirect_stdout(None):
+                inference.append_simulations(*training).train()
+            posteriors.append(inference.build_posterior())
+    ours = seconds(lambda n: sbc(posteriors[0], theta[:n], x[:n], show_progress_bars=False))
+    with warnings.catch_warnings(action="ignore"):
+        theirs = seconds(
+            lambda n: run_sbc(theta[:n], x[:n], posteriors[1], show_progress_bar=False)[0] / 1000
+        )
+    for name, (elapsed, covered) in (("sbitool", ours), ("sbi", theirs)):
+        print(f"SBC, {name}: {elapsed:.2f} s; 90% intervals cover {covered:.1%}")
+    print(f"SBC: {theirs[0] / ours[0]:.1f} times faster than sbi   target: at least 5")
+
+
+def main() -> None:
+    # The kernel goes first, because the process's peak memory never falls.
+    parts = {"kernel": kernel, "faults": faults, "sbc": beside_sbi}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    for name, part in parts.items():
+        if name in (arguments.parts or parts):
+            part(arguments.device)
+
+
+if __name__ == "__main__":
+    main()

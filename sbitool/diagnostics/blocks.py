@@ -1,0 +1,121 @@
+"""Posterior draws for many pairs, a block at a time, each beside its true parameters.
+
+Under a calibrated posterior the truth is just one more draw. Every statistic here treats it
+as one, so its rank is exactly uniform with ties, with weights and with few draws.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._messages import Progress, SbiWarning
+from .._tensors import as_tensor, to_device
+from .pairs import Data, Pairs, call_with, draw
+
+_DRAWS_PER_BLOCK = 100_000
+
+
+@dataclass
+class Block:
+    """``values`` is ``(1 + draws, m, d)``, with the truth first; ``weights`` sum to 1 per pair."""
+
+    values: Tensor
+    weights: Tensor
+    x: Data
+    rows: slice
+
+    def rank(self, scores: Tensor) -> Tensor:
+        """The weight of the draws that score below the truth, with ties broken at random.
+
+        ``scores`` is ``(1 + draws, m, ...)``, for all the draws or only the first few.
+        """
+        weights = self.weights[: len(scores)]
+        weights = weights.reshape(*weights.shape, *[1] * (scores.ndim - 2))
+        below = (weights * (scores < scores[0])).sum(0)
+        tied = (weights * (scores == scores[0])).sum(0)
+        return ((below + torch.rand_like(tied) * tied) / weights.sum(0)).clamp(0, 1)
+
+    @cached_property
+    def standardized(self) -> Tensor:
+        """The values as float32, in sds from their mean for each pair."""
+        weights = self.weights[..., None]
+        shifted = (self.values - self.values[1]).nan_to_num(0.0, 0.0, 0.0)
+        shifted = (shifted / shifted.abs().amax(0)).nan_to_num().float()
+        centred = shifted - (weights * shifted).sum(0)
+        return centred / (weights * centred.square()).sum(0).sqrt().clamp_min(1e-12)
+
+    def credible_level(self, posterior: Any, most_draws: int | None = None) -> Tensor:
+        """The level of the smallest credible region that holds the truth, ``(m,)``.
+
+        Regions are of highest density, or ellipsoids where the posterior gives no density.
+        """
+        values = self.values[: None if most_draws is None else 1 + most_draws]
+        scores = None
+        if hasattr(posterior, "log_prob_batched"):
+            with suppress(NotImplementedError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a density need not be normalised to be ranked
+                density = call_with(
+                    posterior.log_prob_batched, values, self.x, norm_posterior=False
+                )
+                scores = -to_device(as_tensor(density, "log_prob").detach(), values.device)
+        if scores is None:
+            values, scores = self.values, self._mahalanobis()
+        # Rounding must not split the ties of discrete parameters.
+        scores = scores.nan_to_num(torch.inf)
+        return self.rank(torch.where((values == values[0]).all(-1), scores[0], scores))
+
+    def _mahalanobis(self) -> Tensor:
+        points = self.standardized.permute(1, 2, 0)
+        ridge = 1e-4 * torch.eye(points.shape[1], device=points.device)
+        covariance = (points * self.weights.T[:, None]) @ points.mT + ridge
+        factor = torch.linalg.cholesky_ex(covariance).L
+        return torch.linalg.solve_triangular(factor, points, upper=False).square().sum(1).T
+
+
+def blocks(posterior: Any, pairs: Pairs, num_draws: int, show: bool) -> Iterator[Block]:
+    """Draw for every pair, on the posterior's device, in bounded memory."""
+    size = max(1, _DRAWS_PER_BLOCK // num_draws)
+    with Progress("Checking pairs", len(pairs), show) as progress:
+        for start in range(0, len(pairs), size):
+            rows = slice(start, start + size)
+            part = pairs.take(rows)
+            with warnings.catch_warnings():
+                # Among many simulations, some always lie far from the others.
+                warnings.simplefilter("ignore", SbiWarning)
+                draws = draw(posterior, part.x, num_draws)
+            if draws.shape[2] != part.theta.shape[1]:
+                raise ValueError(
+                    f"theta has {part.theta.shape[1]} columns, but the posterior draws "
+                    f"{draws.shape[2]} parameters. Were theta and x swapped?"
+                )
+            values = torch.cat([part.theta.to(draws.dtype).to(draws.device)[None], draws])
+            yield Block(values, _weights(values, pairs), part.x, rows)
+            progress.advance(len(part))
+
+
+def _weights(values: Tensor, pairs: Pairs) -> Tensor:
+    if pairs.proposal is None:
+        return torch.full(values.shape[:2], 1 / len(values), device=values.device)
+    flat = values.flatten(0, 1)
+    proposed, prior = (
+        to_device(density.log_prob(flat).detach(), flat.device).float().reshape(values.shape[:2])
+        for density in (pairs.proposal, pairs.prior)
+    )
+    log_ratio = (proposed - prior).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    if not log_ratio[0].isfinite().any():
+        raise ValueError(
+            "theta lies where the proposal or the prior has no density; expected the proposal "
+            "that these pairs were drawn from."
+        )
+    # The truth keeps some weight, so that a pair with no usable draw still has a rank.
+    weights = log_ratio.softmax(0).nan_to_num()
+    weights[0] = weights[0].clamp_min(1e-12)
+    return weights / weights.sum(0)

@@ -1,0 +1,175 @@
+"""The calibration finding: is the posterior too narrow, too wide or shifted, and where?
+
+Under a calibrated posterior the probit of each rank is standard normal. Its mean and its
+variance are the score tests for a shift and for a wrong width; a Kolmogorov-Smirnov test
+catches other shapes. A fault must be both beyond chance and large enough to matter.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import listed
+from .blocks import Block
+from .findings import ENOUGH_PAIRS, VERDICTS, Finding
+
+# How often a calibrated posterior gets each verdict by chance, over all the tests together.
+_CHANCE = {"fail": 0.002, "warn": 0.02}
+# The share of a tolerance at which each verdict starts.
+_SIZE = {"fail": 1.0, "warn": 2 / 3}
+# Tolerances. At this width a 95% interval covers 91%; the shift loses as much information,
+# and the gap is what that shift leaves between the two distribution functions.
+_WIDTH, _SHIFT, _GAP, _CORRELATION = math.log(1.15), 0.2, 0.08, 0.25
+# Small errors in many parameters add up in the joint rank, so it gets twice the tolerance.
+_JOINT = 2.0
+_ADVICE = {
+    "narrow": "Its intervals claim too much. Train on more simulations, or use an ensemble.",
+    "wide": "Its intervals are safe but wasteful. Train for longer or on more simulations.",
+    "shift": "Make sure that these pairs and the training pairs share one prior and simulator, "
+    "then train on more simulations.",
+    "shape": "Use a more flexible estimator, or train on more simulations.",
+}
+
+
+class Fault(NamedTuple):
+    """A possible fault: its p-value, and its size as a multiple of the tolerance."""
+
+    subject: str
+    kind: str
+    text: str
+    p_value: float
+    size: float
+
+
+def correlation_errors(block: Block) -> Tensor:
+    """For each pair and each two parameters, the truth's product less the draws' mean product."""
+    values = block.standardized.clamp(-3, 3)
+    expected = torch.einsum("lmi,lmj->mij", values * block.weights[..., None], values)
+    rows, columns = torch.triu_indices(values.shape[2], values.shape[2], offset=1)
+    return (values[0, :, :, None] * values[0, :, None] - expected)[:, rows, columns]
+
+
+def judge_calibration(
+    ranks: np.ndarray, levels: np.ndarray, errors: np.ndarray, names: list[str], doubt: str | None
+) -> Finding:
+    """Judge ``(n, d)`` ranks, ``(n,)`` joint credible levels and the correlation errors.
+
+    ``doubt`` is a reason why finding no fault would prove nothing.
+    """
+    count, dim = ranks.shape
+    too_few = f"{count} pairs are too few to tell whether the posterior is calibrated."
+    more = f"Check again on at least {ENOUGH_PAIRS} fresh pairs, and 500 if you can."
+    if count < 10:
+        return Finding("warn", too_few, more, {"num_pairs": count, "parameters": {}})
+    marginal, parameters = [], {}
+    tests = 3 * dim + (4 if dim > 1 else 0)
+    for name, column in zip(names, ranks.T, strict=True):
+        faults, numbers = _marginal_faults(name, column)
+        marginal += faults
+        corrected = min(1.0, tests * min(fault.p_value for fault in faults))
+        parameters[name] = {**numbers, "p_value": corrected}
+    joint = [*_joint_faults(levels), *_correlation_faults(errors, names)] if dim > 1 else []
+    covered = float((levels <= 0.9).mean())
+    evidence = {"num_pairs": count, "joint_coverage_90": covered, "parameters": parameters}
+
+    for verdict in VERDICTS[:0:-1]:
+        # A fault in one parameter shows in the joint tests too, and is the simpler thing to say.
+        for faults in (marginal, joint):
+            found = [
+                fault
+                for fault in faults
+                if fault.p_value * tests < _CHANCE[verdict] and fault.size >= _SIZE[verdict]
+            ]
+            if found:
+                return Finding(verdict, *_in_words(found), evidence)
+    if count < ENOUGH_PAIRS or doubt:
+        return Finding("warn", doubt or too_few, more, evidence)
+    summary = (
+        f"On {count} pairs, no parameter is notably too narrow, too wide or shifted. "
+        f"The joint 90% regions hold the truth in {covered:.0%} of them."
+    )
+    return Finding("pass", summary, "Read the intervals at face value.", evidence)
+
+
+def _rank_tests(ranks: np.ndarray) -> tuple[list[float], list[float]]:
+    """The mean and sd of the ranks' probits and their largest gap, and a p-value for each."""
+    from scipy import special
+
+    count, scores = len(ranks), special.ndtri(ranks.clip(1e-6, 1 - 1e-6))
+    mean, spread = scores.mean(), max(scores.std(ddof=1), 1e-3)
+    squares = (count - 1) * spread**2
+    gap = np.abs(np.sort(ranks) - (np.arange(count) + 0.5) / count).max() + 0.5 / count
+    p_values = [
+        2 * special.ndtr(-abs(mean) * math.sqrt(count)),
+        2 * min(special.chdtr(count - 1, squares), special.chdtrc(count - 1, squares)),
+        special.kolmogorov(gap * math.sqrt(count)),
+    ]
+    return [float(mean), float(spread), float(gap)], [float(p) for p in p_values]
+
+
+def _marginal_faults(name: str, ranks: np.ndarray) -> tuple[list[Fault], dict[str, float]]:
+    (mean, spread, gap), p_values = _rank_tests(ranks)
+    covered = float((np.abs(ranks - 0.5) <= 0.45).mean())
+    kind = "narrow" if spread > 1 else "wide"
+    # Ranks saturate where the truth lies beyond every draw, which hides the true size.
+    saturated = abs(mean) > 1.5
+    amount = f"{'more than 1.5' if saturated else f'{abs(mean):.2f}'} sd"
+    shifted = f"{name} is shifted: its estimates are {amount} too {'low' if mean > 0 else 'high'}"
+    width = f"{name} is too {kind}: its 90% intervals hold the truth in {covered:.0%} of the pairs"
+    # Coverage speaks for the width only where no shift lowers it.
+    if abs(mean) > 0.5:
+        width = f"{name} is too {kind}"
+    width_size = 0.0 if saturated else abs(math.log(spread)) / _WIDTH
+    faults = [
+        Fault(name, "shift", shifted, p_values[0], abs(mean) / _SHIFT),
+        Fault(name, kind, width, p_values[1], width_size),
+        Fault(name, "shape", f"{name} has the wrong shape", p_values[2], gap / _GAP),
+    ]
+    return faults, {"width_ratio": 1 / spread, "shift": -mean, "coverage_90": covered}
+
+
+def _joint_faults(levels: np.ndarray) -> list[Fault]:
+    (mean, spread, gap), p_values = _rank_tests(levels)
+    kind = "narrow" if mean > 0 else "wide"
+    covered = f"its 90% regions hold the truth in {(levels <= 0.9).mean():.0%} of the pairs"
+    width, shape = (
+        f"The joint posterior {text}: {covered}"
+        for text in (f"is too {kind}", "has the wrong shape")
+    )
+    return [
+        Fault("joint", kind, width, p_values[0], abs(mean) / _SHIFT / _JOINT),
+        Fault("joint", "shape", shape, p_values[1], abs(math.log(spread)) / _WIDTH / _JOINT),
+        Fault("joint", "shape", shape, p_values[2], gap / _GAP / _JOINT),
+    ]
+
+
+def _correlation_faults(errors: np.ndarray, names: list[str]) -> list[Fault]:
+    from scipy import special
+
+    count, means = len(errors), errors.mean(0)
+    # Products are skewed, so a small sample understates their variance, which is near 1 or more.
+    scores = np.abs(means) * math.sqrt(count) / np.maximum(errors.std(0), 1.0)
+    p_values = 2 * special.stdtr(count - 1, -scores) * len(means)  # together they are one test
+    faults = []
+    for i, j, mean, p in zip(*np.triu_indices(len(names), 1), means, p_values, strict=True):
+        subject = f"{names[i]} and {names[j]}"
+        text = (
+            f"The correlation of {subject} is {abs(mean):.2f} too {'low' if mean > 0 else 'high'}"
+        )
+        faults.append(Fault(subject, "shape", text, float(p), abs(mean) / _CORRELATION))
+    return faults
+
+
+def _in_words(faults: list[Fault]) -> tuple[str, str]:
+    explained = {fault.subject for fault in faults if fault.kind != "shape"}
+    faults = [fault for fault in faults if fault.kind != "shape" or fault.subject not in explained]
+    faults.sort(key=lambda fault: -fault.size)
+    summary = " ".join(dict.fromkeys(f"{fault.text}." for fault in faults[:4]))
+    if rest := dict.fromkeys(fault.subject for fault in faults[4:]):
+        summary += f" There are smaller faults in {listed(rest, 30)}."
+    return summary, _ADVICE[faults[0].kind]

@@ -1,0 +1,86 @@
+"""The information finding: what did the data teach about each parameter?
+
+The posterior and the prior each forecast the true parameters, and are scored by the continuous
+ranked probability score (CRPS). The gain is the share of the prior's score that the posterior
+saves. For calibrated Gaussians that is one minus the ratio of their sds. Unlike that ratio, it
+credits a posterior with several modes, and gives nothing for being narrow in the wrong place.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import listed
+from .._tensors import to_device
+from .blocks import Block
+from .findings import ENOUGH_PAIRS, Finding
+
+_CHANCE = 0.001
+_LEAST_GAIN = 0.05
+_MOST_DRAWS = 100
+
+
+def forecast_scores(block: Block, prior_draws: Tensor) -> Tensor:
+    """The CRPS of the posterior and of ``(k, d)`` prior draws for each truth, ``(m, 2, d)``."""
+    values = block.values[: 1 + _MOST_DRAWS]
+    prior_draws = to_device(prior_draws, values.device).to(values.dtype)
+    # Measured in the prior's quantiles, so that units and heavy tails do not matter.
+    table = prior_draws.T.sort().values.contiguous()
+
+    def quantiles(points: Tensor) -> Tensor:
+        columns = points.flatten(0, -2).T.contiguous()
+        counts = torch.searchsorted(table, columns) + torch.searchsorted(table, columns, right=True)
+        return (counts / (2 * table.shape[1])).T.reshape(points.shape)
+
+    values = quantiles(values)
+    picks = torch.randint(len(prior_draws), values[1:].shape[:2], device=values.device)
+    scores = [
+        (draws - values[0]).abs().mean(0)
+        - 0.5 * (draws - draws.roll(len(draws) // 2, 0)).abs().mean(0)
+        for draws in (values[1:], quantiles(prior_draws)[picks])
+    ]
+    return torch.stack(scores, dim=1)
+
+
+def judge_information(scores: np.ndarray, names: list[str]) -> Finding:
+    """Judge ``(n, 2, d)`` forecast scores."""
+    from scipy import special
+
+    count, saved, baseline = len(scores), scores[:, 1] - scores[:, 0], scores[:, 1].mean(0)
+    gains = saved.mean(0) / np.where(baseline > 0, baseline, np.inf)
+    statistics = saved.mean(0) * math.sqrt(max(count - 1, 0)) / np.maximum(saved.std(0), 1e-12)
+    p_values = np.minimum(1.0, len(names) * special.stdtr(max(count - 1, 1), -statistics))
+    learned = (p_values < _CHANCE) & (gains >= _LEAST_GAIN) & (count >= 10)
+    parameters = {
+        name: {"gain": float(gain), "p_value": float(p), "informed": bool(flag)}
+        for name, gain, p, flag in zip(names, gains, p_values, learned, strict=True)
+    }
+    evidence = {"num_pairs": count, "parameters": parameters}
+    if learned.any():
+        order = [index for index in np.argsort(-gains) if learned[index]]
+        shares = listed((f"{min(gains[i], 0.99):.0%} for {names[i]}" for i in order), 8)
+        summary = f"The data cut the prior's error by {shares}."
+        if learned.all():
+            return Finding("pass", summary, "Every estimate owes something to the data.", evidence)
+        rest = listed((name for name in names if not parameters[name]["informed"]), 30)
+        summary += f" They taught little or nothing about {rest}."
+        advice = "Where the data taught nothing, the estimate is only the prior: say so."
+        return Finding("pass", summary, advice, evidence)
+    if count < ENOUGH_PAIRS:
+        summary = f"{count} pairs are too few to tell whether the data taught anything."
+        return Finding("warn", summary, f"Check on at least {ENOUGH_PAIRS} pairs.", evidence)
+    advice = (
+        "Make sure that each row of x was simulated from the same row of theta. "
+        "Then try more simulations, or data that depend more on the parameters."
+    )
+    if (p_values < _CHANCE).any():
+        summary = (
+            f"The data taught little: they cut the prior's error by {gains.max():.0%} at most."
+        )
+        return Finding("warn", summary, advice, evidence)
+    summary = "The data taught nothing: the posterior predicts no parameter better than the prior."
+    return Finding("fail", summary, advice, evidence)

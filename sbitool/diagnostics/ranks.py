@@ -1,0 +1,159 @@
+"""Diagnostics that rank the truth among a posterior's draws: SBC, coverage and TARP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._messages import check_count
+from .._random import seeded
+from .._tensors import as_theta
+from .blocks import Block, blocks
+from .pairs import Pairs, prepare_pairs
+
+
+class Curve(NamedTuple):
+    """For each credible level, the share of ``num_pairs`` truths inside the region of it."""
+
+    levels: Tensor
+    coverage: Tensor
+    num_pairs: int
+
+
+def sbc(
+    posterior: Any,
+    theta: Any = None,
+    x: Any = None,
+    *,
+    num_posterior_samples: int = 1000,
+    proposal: Any = None,
+    seed: int | None = None,
+    show_progress_bars: bool = True,
+) -> Tensor:
+    """Simulation-based calibration (Talts et al., 2018): each truth's rank among the draws.
+
+    Args:
+        posterior: Anything with ``sample_batched(sample_shape, x)``.
+        theta: True parameters, ``(n, d)``. By default those of the validation pairs.
+        x: The data simulated from them, ``(n, *event)``.
+        num_posterior_samples: Draws for each pair.
+        proposal: What ``theta`` was drawn from, if not the prior.
+        seed: Decides the result, and leaves the global generators as they were.
+        show_progress_bars: Whether long work shows its progress.
+
+    Returns:
+        ``(n, d)`` ranks from 0 to 1, with ties broken at random. They are exactly uniform
+        under a calibrated posterior.
+    """
+    with seeded(seed, device_of(posterior)):
+        pairs = prepare_pairs(posterior, theta, x, proposal)
+        return _per_pair(
+            lambda block: block.rank(block.values),
+            posterior,
+            pairs,
+            num_posterior_samples,
+            show_progress_bars,
+        )
+
+
+def coverage(
+    posterior: Any,
+    theta: Any = None,
+    x: Any = None,
+    *,
+    num_posterior_samples: int = 1000,
+    proposal: Any = None,
+    seed: int | None = None,
+    show_progress_bars: bool = True,
+) -> Curve:
+    """Expected coverage (Hermans et al., 2022) of the joint highest-density regions.
+
+    A posterior without ``log_prob_batched`` is judged by its ellipsoids instead. The
+    arguments are those of ``sbc``.
+
+    Returns:
+        A curve with ``levels`` and ``coverage``, each ``(101,)``. They agree under a
+        calibrated posterior; an overconfident one covers less.
+    """
+    with seeded(seed, device_of(posterior)):
+        pairs = prepare_pairs(posterior, theta, x, proposal)
+        levels = _per_pair(
+            lambda block: block.credible_level(posterior),
+            posterior,
+            pairs,
+            num_posterior_samples,
+            show_progress_bars,
+        )
+    return as_curve(levels)
+
+
+def tarp(
+    posterior: Any,
+    theta: Any = None,
+    x: Any = None,
+    *,
+    references: Any = None,
+    z_score_theta: bool = True,
+    num_posterior_samples: int = 1000,
+    proposal: Any = None,
+    seed: int | None = None,
+    show_progress_bars: bool = True,
+) -> Curve:
+    """Coverage of balls around random points (TARP; Lemos et al., 2023). It needs no density.
+
+    The other arguments are those of ``sbc``.
+
+    Args:
+        references: ``(n, d)`` centres, which may depend on ``x`` but not on ``theta``.
+            By default they are uniform over the range of ``theta``.
+        z_score_theta: Whether each parameter's distances are in units of its sd in ``theta``.
+
+    Returns:
+        A curve with ``levels`` and ``coverage``, which agree under a calibrated posterior.
+    """
+    with seeded(seed, device_of(posterior)):
+        pairs = prepare_pairs(posterior, theta, x, proposal)
+        truth = pairs.theta.cpu().double()
+        if references is None:
+            centres = truth.amin(0) + torch.rand_like(truth) * (truth.amax(0) - truth.amin(0))
+        else:
+            centres = as_theta(references, truth.shape[1]).cpu().double()
+        if centres.shape != truth.shape:
+            raise ValueError(
+                f"references has {len(centres)} rows; expected {len(truth)}, one per usable pair."
+            )
+        spread = truth.std(0, correction=0)
+        scale = spread if z_score_theta else spread.max()
+        scale = torch.where(scale > 0, scale, 1.0)
+
+        def ball_level(block: Block) -> Tensor:
+            values = block.values
+            centre = centres[block.rows].to(values.dtype).to(values.device)
+            unit = scale.to(values.dtype).to(values.device)
+            # The squared distance less the truth's, in a form that keeps narrow posteriors' digits.
+            steps = (values - values[0]) / unit
+            return block.rank((steps * (steps + 2 * (values[0] - centre) / unit)).sum(-1))
+
+        levels = _per_pair(ball_level, posterior, pairs, num_posterior_samples, show_progress_bars)
+    return as_curve(levels)
+
+
+def _per_pair(
+    statistic: Callable[[Block], Tensor], posterior: Any, pairs: Pairs, num_draws: int, show: bool
+) -> Tensor:
+    num_draws = check_count("num_posterior_samples", num_draws)
+    return torch.cat([statistic(block) for block in blocks(posterior, pairs, num_draws, show)])
+
+
+def as_curve(credible_levels: Tensor) -> Curve:
+    """The coverage that ``(n,)`` credible levels of the truth amount to."""
+    levels = torch.linspace(0, 1, 101, device=credible_levels.device)
+    covered = (credible_levels[:, None] <= levels).float().mean(0)
+    return Curve(levels, covered, len(credible_levels))
+
+
+def device_of(posterior: Any) -> torch.device:
+    return torch.device(getattr(posterior, "device", None) or "cpu")
