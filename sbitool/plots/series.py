@@ -1,0 +1,118 @@
+"""Figures along one axis: simulated data beside the observation, and loss curves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._tensors import column_names
+from . import style
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def predictive_plot(
+    simulations: Any,
+    observed: Any = None,
+    *,
+    positions: Any = None,
+    xlabel: str = "entry of x",
+    ylabel: str = "value",
+) -> tuple[Figure, Axes]:
+    """The median and the 50% and 95% bands of simulated data, with the observation on top.
+
+    Args:
+        simulations: ``(n, *event)``: the simulator's output, usually at posterior draws.
+            The event is flattened. Failed simulations are dropped with a warning.
+        observed: One observation. NaN entries are left out.
+        positions: Where each entry lies on the horizontal axis, such as its day.
+        xlabel: The horizontal axis's label.
+        ylabel: The vertical axis's label.
+
+    Returns:
+        The figure and its one axes.
+    """
+    columns = column_names(simulations) if getattr(simulations, "ndim", 0) == 2 else None
+    table = style.as_array(simulations, "simulations")
+    table = style.as_table(
+        table.reshape(len(table), -1) if table.ndim > 2 else table, "simulations"
+    )
+    size = table.shape[1]
+    places = np.arange(size) if positions is None else _entries(positions, "positions", size)
+    values = None if observed is None else _entries(observed, "observed", size, columns)
+
+    figure, axes = style.panels(1, 1, (6.0, 3.4))
+    panel, entries = axes[0, 0], {}
+    order = np.argsort(places)
+    across = places[order]
+    bands = np.quantile(table, [0.025, 0.25, 0.5, 0.75, 0.975], axis=0)[:, order]
+    if size == 1:  # a band needs some width
+        across, bands = across + np.array([-0.4, 0.4]), bands.repeat(2, 1)
+    for name, low, high, alpha in (("95%", 0, 4, 0.18), ("50%", 1, 3, 0.35)):
+        entries[name] = panel.fill_between(
+            across, bands[low], bands[high], color=style.color(0), alpha=alpha, linewidth=0
+        )
+    entries["median"] = panel.plot(across, bands[2], color=style.color(0))[0]
+    if values is not None:
+        dot = 5 if size <= 50 else 2
+        entries["observed"] = panel.plot(places, values, "o", color=style.INK, markersize=dot)[0]
+    if columns and positions is None and size <= 20:
+        panel.set_xticks(places, columns, parse_math=False, rotation=45, ha="right")
+    elif (places % 1 == 0).all():
+        panel.locator_params("x", integer=True, min_n_ticks=1)
+    style.plain_label(panel.xaxis, xlabel, 60)
+    style.plain_label(panel.yaxis, ylabel, 36)
+    style.legend(figure, entries, loc="outside upper center", ncols=4)
+    return figure, panel
+
+
+def _entries(value: Any, what: str, size: int, names: Sequence[str] | None = None) -> np.ndarray:
+    entries = style.as_array(value, what, names).ravel()
+    if len(entries) != size:
+        raise ValueError(f"{what} has {len(entries)} entries; expected {size}, as each simulation.")
+    return entries
+
+
+def loss_plot(history: Any) -> tuple[Figure, Axes]:
+    """Training and validation loss by epoch, with rounds side by side.
+
+    Args:
+        history: A trainer or its ``summary``, or a posterior or its ``history``.
+
+    Returns:
+        The figure and its one axes.
+    """
+    rounds = getattr(history, "history", None) or getattr(history, "summary", history)
+    rounds = [rounds] if isinstance(rounds, Mapping) else rounds
+    if not isinstance(rounds, list | tuple) or not all(isinstance(r, Mapping) for r in rounds):
+        rounds = []
+    rounds = [entry for entry in rounds if len(entry.get("validation_loss", ()))]
+    if not rounds:
+        raise ValueError(
+            "history holds no loss curves; expected a trained posterior or trainer, or a dict "
+            "with 'training_loss' and 'validation_loss'."
+        )
+    figure, axes = style.panels(1, 1, (6.0, 3.2))
+    panel, entries, start = axes[0, 0], {}, 0
+    settled: list[float] = []
+    for entry in rounds:
+        if start:
+            entries["new round"] = panel.axvline(start + 0.5, color="grey", linewidth=0.8)
+        for index, kind in enumerate(("training", "validation")):
+            losses = style.as_array(entry.get(f"{kind}_loss", []), f"{kind}_loss")
+            epochs = start + 1 + np.arange(len(losses))
+            dashes = ("--", "-")[index] if len(losses) > 1 else "o"
+            entries[kind] = panel.plot(epochs, losses, dashes, color=style.color(index))[0]
+            settled.extend(losses[np.isfinite(losses)])
+        start += len(entry["validation_loss"])
+    if settled:  # one diverged epoch must not flatten the rest
+        low, usual = min(settled), np.quantile(settled, 0.9, method="lower")
+        panel.set_ylim(style.padded(low, min(max(settled), usual + 5 * (usual - low) + 1)))
+    panel.set(xlabel="epoch", ylabel="loss")
+    panel.locator_params("x", integer=True, min_n_ticks=1)
+    style.legend(panel, entries, loc="best")
+    return figure, panel
