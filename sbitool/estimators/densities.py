@@ -1,0 +1,134 @@
+"""Conditional densities of a standardised vector ``z``, each an ensemble of ``members``."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ..nets import bijections
+from ..nets.flow import SplineFlow
+from ..nets.network import ResidualMLP
+from .spec import EstimatorSpec
+
+S = dict(hidden=32, transforms=4, bins=10)
+
+
+def _standard_normal(z: Tensor) -> Tensor:
+    return -0.5 * (z**2 + math.log(math.tau)).sum(-1)
+
+
+class GaussianMixture(nn.Module):
+    """A mixture density network (Bishop 1994), with full covariances."""
+
+    COMPONENTS = 10
+    spread: Tensor
+
+    def __init__(self, dim: int, context: int, hidden: int, members: int) -> None:
+        super().__init__()
+        self.sizes = [1, 2 * dim, dim * (dim - 1) // 2]
+        outputs = self.COMPONENTS * sum(self.sizes)
+        self.net = ResidualMLP(context, outputs, hidden, members=members)
+        # Components that start alike would stay alike.
+        means = 0.5 * torch.randn(self.COMPONENTS, dim)
+        self.register_buffer("spread", nn.functional.pad(means, (1, sum(self.sizes) - dim - 1)))
+
+    def _components(self, context: Tensor) -> Tensor:
+        return self.net(context).unflatten(-1, (self.COMPONENTS, -1)) + self.spread
+
+    def log_prob(self, z: Tensor, context: Tensor) -> Tensor:
+        logits, affine, shear = self._components(context)[:, :, None].split(self.sizes, -1)
+        noise, log_det = bijections.affine(z[:, :, None], affine)
+        noise = bijections.shear(noise, shear)
+        return (logits[..., 0].log_softmax(-1) + log_det + _standard_normal(noise)).logsumexp(-1)
+
+    def sample(self, count: int, context: Tensor) -> Tensor:
+        components = self._components(context)
+        edges = components[..., None, :, 0].softmax(-1).cumsum(-1)[..., :-1]
+        choice = (torch.rand(*edges.shape[:2], count, 1, device=edges.device) > edges).sum(-1)
+        chosen = components.gather(2, choice[..., None].expand(-1, -1, -1, sum(self.sizes)))
+        _, affine, shear = chosen.split(self.sizes, -1)
+        noise = torch.randn_like(affine[..., : self.sizes[1] // 2])
+        if self.sizes[2]:
+            noise = bijections.shear(noise, shear, inverse=True)
+        return bijections.affine(noise, affine, inverse=True)[0]
+
+
+class AutoregressiveFlow(nn.Module):
+    """A masked autoregressive flow (Papamakarios et al. 2017), from nflows' layers."""
+
+    def __init__(self, dim: int, context: int, hidden: int, transforms: int, members: int) -> None:
+        from nflows import transforms as layers
+
+        def block() -> list[nn.Module]:
+            affine = layers.MaskedAffineAutoregressiveTransform(dim, hidden, context, num_blocks=1)
+            last = affine.autoregressive_net.final_layer
+            nn.init.zeros_(last.weight)
+            # Scales and shifts alternate, and this raw scale makes the layer the identity.
+            last.bias.data = torch.tensor([bijections.SLOPE_OFFSET, 0.0]).repeat(dim)
+            return [affine, layers.ReversePermutation(dim)]
+
+        super().__init__()
+        self.dim = dim
+        self.flows = nn.ModuleList(
+            layers.CompositeTransform([layer for _ in range(transforms) for layer in block()])
+            for _ in range(members)
+        )
+
+    def log_prob(self, z: Tensor, context: Tensor) -> Tensor:
+        repeated = context[:, None].expand(-1, z.shape[1], -1).flatten(0, 1)
+        results = [flow(z.flatten(0, 1), repeated) for flow in self.flows]
+        values = [_standard_normal(noise) + log_det for noise, log_det in results]
+        return torch.stack(values).unflatten(1, z.shape[:2])
+
+    def sample(self, count: int, context: Tensor) -> Tensor:
+        repeated = context[:, None].expand(-1, count, -1).flatten(0, 1)
+        noises = torch.randn(len(self.flows), len(repeated), self.dim, device=context.device)
+        pairs = zip(self.flows, noises, strict=True)
+        draws = [flow.inverse(noise, repeated)[0] for flow, noise in pairs]  # type: ignore[operator]
+        return torch.stack(draws).unflatten(1, (len(context), count))
+
+
+Density = SplineFlow | GaussianMixture | AutoregressiveFlow
+
+
+def with_sizes(spec: EstimatorSpec, dim: int) -> EstimatorSpec:
+    """``spec`` with the sizes that the user left open filled in."""
+    return replace(
+        spec,
+        hidden_features=spec.hidden_features or (S["hidden"] if spec.model == "nsf" else 64),
+        num_transforms=spec.num_transforms or S["transforms"],
+        num_bins=spec.num_bins or S["bins"],
+    )
+
+
+def build_density(spec: EstimatorSpec, dim: int, context: int) -> Density:
+    """A density with two methods, for contexts ``(m, context)``:
+
+    ``log_prob(z (m, r, dim), context)`` gives ``(members, m, r)``, and
+    ``sample(r, context)`` gives ``(members, m, r, dim)``.
+    """
+    hidden, transforms, bins = spec.hidden_features, spec.num_transforms, spec.num_bins
+    assert hidden and transforms and bins
+    if spec.model == "mdn":
+        return GaussianMixture(dim, context, hidden, spec.ensemble)
+    if spec.model == "maf":
+        return AutoregressiveFlow(dim, context, hidden, transforms, spec.ensemble)
+    return SplineFlow(dim, context, hidden, transforms, bins, spec.ensemble)
+
+
+def mixed(log_probs: Tensor) -> Tensor:
+    """The log-density of an ensemble's equal mixture, from its members' along the first axis."""
+    members = len(log_probs)
+    return log_probs[0] if members == 1 else log_probs.logsumexp(0) - math.log(members)
+
+
+def softened(loss: Tensor, dim: int) -> Tensor:
+    """A negative log-density that grows only slowly past what a true pair could have.
+
+    A corrupt row would otherwise own its batch's gradient, and the validation loss.
+    """
+    excess = (loss - (20 + 2 * dim)).relu()
+    return loss - excess + excess.log1p()

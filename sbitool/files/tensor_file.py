@@ -1,0 +1,77 @@
+"""Tensors and a JSON description in one safetensors file, with a version and a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .atomic import write_atomically
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
+    """SHA-256 of ``text``, then of each tensor's name, dtype, shape and bytes, by name."""
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(
+                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
+    return digest.hexdigest()
+
+
+def write_tensor_file(
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+) -> None:
+    from safetensors.torch import save
+
+    # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
+    copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    text = json.dumps(description)
+    metadata = {
+        "format": f"sbitool {kind}",
+        "format_version": str(version),
+        "description": text,
+        "checksum": checksum(copies, text),
+    }
+    write_atomically(path, save(copies, metadata))
+
+
+def read_tensor_file(
+    path: str | os.PathLike[str], kind: str, newest: int
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The description and the tensors, or a ``ValueError`` that says what is wrong."""
+    from safetensors import SafetensorError, safe_open
+
+    if not Path(path).exists():
+        raise FileNotFoundError(f"There is no {kind} file at {path}.")
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not a {kind} file ({error}). Restore it from a copy."
+        ) from None
+    version, text = metadata.get("format_version", ""), metadata.get("description", "")
+    if metadata.get("format") != f"sbitool {kind}" or not version.isdecimal():
+        raise ValueError(f"{path} holds tensors, but is damaged or is not an sbitool {kind} file.")
+    if int(version) > newest:
+        raise ValueError(
+            f"{path} has format version {version}, from a newer release; this one reads up to "
+            f"version {newest}. Upgrade sbitool."
+        )
+    if int(version) < 1 or metadata.get("checksum") != checksum(tensors, text):
+        raise ValueError(f"{path} is damaged: its checksum does not match. Restore it from a copy.")
+    return json.loads(text), tensors

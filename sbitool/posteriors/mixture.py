@@ -1,0 +1,109 @@
+"""Mixtures of Gaussians on unbounded space: proposals whose density is known exactly."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Mixture(nn.Module):
+    """Gaussians with ``weights (k,)``, ``means (k, d)`` and Cholesky factors ``roots (k, d, d)``.
+
+    Where the weights sum to less than one, the prior has the rest.
+    """
+
+    weights: Tensor
+    means: Tensor
+    roots: Tensor
+    whitening: Tensor
+    log_scales: Tensor
+    most_log_weight: Tensor
+
+    def __init__(self, weights: Tensor, means: Tensor, roots: Tensor) -> None:
+        super().__init__()
+        exact = roots.cpu().double()
+        log_scales = exact.diagonal(dim1=1, dim2=2).log().sum(1)
+        self.register_buffer("weights", weights.float().cpu())
+        self.register_buffer("means", means.float().cpu())
+        self.register_buffer("roots", exact.float())
+        self.register_buffer("whitening", exact.inverse().mT.float().contiguous())
+        self.register_buffer(
+            "log_scales", log_scales.float() + means.shape[1] / 2 * math.log(math.tau)
+        )
+        self.register_buffer("most_log_weight", torch.tensor(math.inf))
+
+    @classmethod
+    def blank(cls, components: int, dim: int) -> Mixture:
+        identity = torch.eye(dim).repeat(components, 1, 1)
+        return cls(torch.zeros(components), torch.zeros(components, dim), identity)
+
+    @classmethod
+    def pool(cls, mixtures: list[Mixture], shares: list[float]) -> Mixture:
+        weights = torch.cat([m.weights * share for m, share in zip(mixtures, shares, strict=True)])
+        means, roots = (
+            torch.cat([m.means for m in mixtures]),
+            torch.cat([m.roots for m in mixtures]),
+        )
+        return cls(weights, means, roots)
+
+    def component_log_probs(self, u: Tensor) -> Tensor:
+        """Each weighted Gaussian's log-density at ``u (n, d)``, as ``(k, n)``."""
+        distances = ((u - self.means[:, None]) @ self.whitening).square().sum(-1)
+        return (self.weights.log() - self.log_scales)[:, None] - distances / 2
+
+    def log_prob(self, u: Tensor, log_prior: Tensor | None = None) -> Tensor:
+        """The density at ``u (..., d)``, given the prior's there if it has a share."""
+        blocks = u.reshape(-1, u.shape[-1]).split(2**12)
+        value = torch.cat([self.component_log_probs(block).logsumexp(0) for block in blocks])
+        value = value.view(u.shape[:-1])
+        if log_prior is None:
+            return value
+        rest = 1 - self.weights.sum()
+        return value.logaddexp(torch.where(rest > 1e-5, rest, 0.0).log() + log_prior)
+
+    def log_weight(self, u: Tensor, log_prior: Tensor) -> Tensor:
+        """Prior over mixture, capped where the mixture gave too few rows to learn from."""
+        return (log_prior - self.log_prob(u, log_prior)).minimum(self.most_log_weight)
+
+    def sample(self, count: int) -> Tensor:
+        """``(count, d)`` draws from the Gaussians alone."""
+        choice = torch.multinomial(self.weights, count, replacement=True)
+        noise = torch.randn(count, self.means.shape[1], 1, device=self.means.device)
+        return self.means[choice] + (self.roots[choice] @ noise).squeeze(-1)
+
+
+def fit_mixture(u: Tensor, most_components: int = 16) -> Mixture:
+    """Fit host draws ``(n, d)`` by EM, doubling the components while that clearly pays."""
+    u = u.float()
+    best, best_score = _em(u, 1)
+    components, dim = 2, u.shape[1]
+    while components <= min(most_components, len(u) // (20 * dim)):
+        mixture, score = _em(u, components)
+        added = (len(mixture.weights) - len(best.weights)) * (dim + 1) * (dim + 2) / 2
+        if score > best_score + 0.1 + added / len(u):
+            best, best_score = mixture, score
+        components *= 2
+    return best
+
+
+def _em(u: Tensor, components: int, steps: int = 20) -> tuple[Mixture, float]:
+    scaled = (u - u.mean(0)) / u.std(0).clamp(min=1e-12)
+    # k-means++ seeds, so that a small far mode gets a component of its own.
+    distances = (scaled - scaled[0]).square().sum(1)[None]
+    for _ in range(components - 1):
+        seed = torch.multinomial(distances.amin(0) + 1e-12, 1)
+        distances = torch.cat([distances, (scaled - scaled[seed]).square().sum(1)[None]])
+    shares = nn.functional.one_hot(distances.argmin(0), components).T.double()
+    floor = torch.diag(1e-6 * u.double().var(0) + 1e-13)
+    for _ in range(steps if components > 1 else 1):
+        shares = shares[shares.sum(1) >= min(2 * u.shape[1] + 2, len(u) / components)]
+        sizes = shares.sum(1)
+        means = shares @ u.double() / sizes[:, None]
+        offsets = u - means[:, None]
+        covariances = (offsets * shares[..., None]).mT @ offsets / sizes[:, None, None]
+        mixture = Mixture(sizes / sizes.sum(), means, torch.linalg.cholesky(covariances + floor))
+        log_probs = mixture.component_log_probs(u)
+        shares = log_probs.softmax(0).double()
+    return mixture, log_probs.logsumexp(0).mean().item()

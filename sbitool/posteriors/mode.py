@@ -1,0 +1,43 @@
+"""The maximum of the posterior's density."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .target import Conditional
+
+_STARTS = 16
+_STEPS = 100
+
+
+def find_mode(given: Conditional, draws: Tensor) -> Tensor:
+    """The ``u (m, d)`` at which the density of theta peaks, from draws of ``u``, ``(m, r, d)``.
+
+    The best draws climb by resilient steps, which need only the gradient's sign. They stay near
+    the draws: far out in ``u``, a flow's tail says more about the bijection than about the data.
+    """
+
+    def height(u: Tensor) -> Tensor:
+        value = given.log_density(u) - given.bijection.log_jacobian(u)
+        return value.nan_to_num(-torch.inf, neginf=-torch.inf)
+
+    def take(u: Tensor, index: Tensor) -> Tensor:
+        return u.gather(1, index[..., None].expand(-1, -1, u.shape[-1]))
+
+    spread = draws.std(1, keepdim=True)
+    low, high = draws.amin(1, keepdim=True) - spread, draws.amax(1, keepdim=True) + spread
+    heights, index = height(draws).topk(_STARTS, 1)
+    best = u = take(draws, index)
+    steps, previous = (0.05 * spread).expand_as(u), torch.zeros_like(u)
+    for _ in range(_STEPS):
+        with torch.enable_grad():
+            point = u.detach().requires_grad_()
+            value = height(point)
+            if not value.requires_grad:
+                break
+            direction = torch.autograd.grad(value.sum(), point)[0].nan_to_num().sign()
+        best, heights = torch.where((value > heights)[..., None], u, best), heights.maximum(value)
+        steps = (steps * torch.where(direction * previous < 0, 0.5, 1.2)).minimum(spread / 2)
+        u, previous = (u + steps * direction).clamp(low, high), direction
+    return take(best, heights.argmax(1, keepdim=True))[:, 0]

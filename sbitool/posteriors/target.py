@@ -1,0 +1,153 @@
+"""The posterior's density on unbounded space: an estimator, a prior, and any corrections."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._random import seeded
+from .._tensors import as_tensor
+from ..estimators import Estimator
+from ..files.tensor_file import checksum
+from ..priors import BasePrior
+from .mixture import Mixture
+
+LogLikelihood = Callable[[Tensor, Tensor], Any]
+_CELL_POINTS = 32
+
+
+def same_state(a: nn.Module, b: nn.Module) -> bool:
+    return checksum(a.state_dict()) == checksum(b.state_dict())
+
+
+class Target(nn.Module):
+    """The estimator's posterior is reweighted where its pairs did not come from ``prior``:
+
+    they came from ``old_prior``, or from the rounds' ``proposals``, or the estimator did not know
+    the prior's bounds. ``log_likelihood`` replaces all of that by the exact posterior.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        prior: BasePrior,
+        old_prior: BasePrior | None = None,
+        proposals: Mixture | None = None,
+        log_likelihood: LogLikelihood | None = None,
+    ) -> None:
+        super().__init__()
+        self.estimator, self.prior, self.old_prior = estimator, prior, old_prior
+        self.proposals, self.log_likelihood = proposals, log_likelihood
+        self.compare_spaces()
+
+    def compare_spaces(self) -> None:
+        """Note whether the estimator's bijection is the prior's own, which no draw can leave."""
+        prior = self.prior
+        self.in_prior_space = same_state(self.estimator.bijection, prior.space)
+        self.leaks = prior.has_density and not (self.in_prior_space and prior.rectangular)
+
+    @property
+    def reweighted(self) -> bool:
+        corrections = self.old_prior, self.proposals, self.log_likelihood
+        return self.leaks or any(correction is not None for correction in corrections)
+
+    def log_prior(self, u: Tensor) -> Tensor:
+        """The prior's density of the estimator's ``u``."""
+        if self.in_prior_space:
+            return self.prior.log_prob_unbounded(u)
+        bijection = self.estimator.bijection
+        return self.prior.log_prob(bijection.constrain(u)) + bijection.log_jacobian(u)
+
+    def given(self, x: Tensor) -> Conditional:
+        """The density for checked observations ``(m, *event)``, which are encoded here, once."""
+        with torch.no_grad():
+            blocks = x.split(max(1, 2**22 // x[0].numel()))
+            return Conditional(self, x, torch.cat([self.estimator.encode(b) for b in blocks]))
+
+
+class Conditional:
+    """The posteriors of ``m`` observations. Points ``u`` are ``(m, r, d)``, and densities ``(m, r)``."""
+
+    def __init__(self, target: Target, x: Tensor, context: Tensor) -> None:
+        self.target, self.x, self.context = target, x, context
+        self.estimator, self.bijection = target.estimator, target.estimator.bijection
+
+    def __len__(self) -> int:
+        return len(self.context)
+
+    def split(self, size: int) -> list[Conditional]:
+        pieces = zip(self.x.split(size), self.context.split(size), strict=True)
+        return [Conditional(self.target, x, context) for x, context in pieces]
+
+    def log_density(self, u: Tensor) -> Tensor:
+        """Up to a constant, unless the estimator gives a posterior that needs no weights."""
+        if self.target.log_likelihood is not None:
+            return self._log_likelihood(u) + self.target.log_prior(u)
+        value = self.estimator.log_density(u, self.context)
+        if not self.estimator.gives_posterior:
+            return value + self.target.log_prior(u)
+        return value + self._correction(u) if self.target.reweighted else value
+
+    def propose(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draws from the estimator, and the log-weights that turn them into the posterior's."""
+        u = self.estimator.draw(count, self.context)
+        if self.target.log_likelihood is None:
+            log_weights = self._correction(u)
+        else:
+            log_weights = self.log_density(u) - self.estimator.log_density(u, self.context)
+        return u, log_weights.nan_to_num(-math.inf, neginf=-math.inf)
+
+    def _correction(self, u: Tensor) -> Tensor:
+        target, log_weights = self.target, u.new_zeros(u.shape[:-1])
+        if target.proposals is not None:
+            first = target.old_prior or target.prior
+            log_weights = target.proposals.log_weight(u, first.log_prob_unbounded(u))
+        if target.old_prior is None and not target.leaks:
+            return log_weights
+        theta = self.bijection.constrain(u)
+        if target.old_prior is not None:
+            log_weights = (
+                log_weights + target.prior.log_prob(theta) - target.old_prior.log_prob(theta)
+            )
+        return torch.where(target.prior.contains(theta), log_weights, -math.inf)
+
+    def _log_likelihood(self, u: Tensor) -> Tensor:
+        assert self.target.log_likelihood is not None
+        thetas, values = self.bijection.constrain(u), []
+        for theta, x in zip(thetas, self.x, strict=True):
+            x = x.to(theta.dtype) if x.is_floating_point() else x
+            result = self.target.log_likelihood(theta, x[None].to(theta.device, copy=True))
+            value = as_tensor(result, "What log_likelihood returned").squeeze()
+            if value.numel() != len(theta):
+                raise ValueError(
+                    f"log_likelihood returned shape {tuple(value.shape)} for {len(theta)} rows of "
+                    f"theta; expected ({len(theta)},). Sum over the entries of x."
+                )
+            values.append(value.float().reshape(-1).to(u.device))
+        return torch.stack(values)
+
+    def log_normaliser(self) -> Tensor:
+        """``(m,)``; a Monte Carlo estimate with a fixed seed where the density is reweighted."""
+        if not (self.estimator.gives_posterior and self.target.reweighted):
+            return self.context.new_zeros(len(self))
+        count, estimates = max(2**15 // len(self), 2**11), []
+        with torch.no_grad(), seeded(0, self.estimator.device):
+            for part in self.split(64):
+                estimates.append(part.propose(count)[1].logsumexp(1) - math.log(count))
+        return torch.cat(estimates).nan_to_num(neginf=-math.log(count))
+
+    def log_prob(self, theta: Tensor) -> Tensor:
+        """The density of ``theta (m, r, d)``; for discrete entries, the mean over their cells."""
+        if any(self.bijection.discrete):
+            sobol = torch.quasirandom.SobolEngine(theta.shape[-1]).draw(_CELL_POINTS)
+            jitters: list[Tensor | None] = list(sobol + 0.5 / _CELL_POINTS)
+        else:
+            jitters = [None]
+        points = (self.bijection.unconstrain(theta, jitter) for jitter in jitters)
+        values = torch.stack([self.log_density(u) + log_det for u, log_det in points])
+        value = values.logsumexp(0) - math.log(len(jitters)) - self.log_normaliser()[:, None]
+        return torch.where(self.target.prior.contains(theta) & ~value.isnan(), value, -math.inf)
