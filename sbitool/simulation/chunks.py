@@ -1,0 +1,166 @@
+"""Zarr 3 arrays that are chunked by rows, checksummed, and written to survive a power cut.
+
+Zarr's own reader fills in a missing chunk without a word, and its writer does not flush to
+disk, so the chunks are read and written here.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import VLenUTF8
+
+from ..files.atomic import write_atomically
+
+_CHUNK_BYTES, _MOST_CHUNK_ROWS = 2**20, 4096
+
+
+class DamagedStore(ValueError):
+    """A file of a store is missing, or is not what was written."""
+
+
+class ChunkedArray:
+    """The Zarr array in ``folder``, of numbers or (as ``object``) of text."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._metadata = read_json(folder / "zarr.json")
+        try:
+            self.rows = self._metadata["shape"][0]
+            self.chunk_rows, *event = self._metadata["chunk_grid"]["configuration"]["chunk_shape"]
+            kind = self._metadata["data_type"]
+            self.event, self.dtype = tuple(event), np.dtype(object if kind == "string" else kind)
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedStore(f"{folder / 'zarr.json'} is damaged ({error!r}).") from None
+
+    @classmethod
+    def create(
+        cls, folder: Path, rows: int, event: tuple[int, ...], dtype: Any, chunk_rows: int = 0
+    ) -> ChunkedArray:
+        dtype = np.dtype(dtype)
+        fitting = max(1, _CHUNK_BYTES // (math.prod(event) * dtype.itemsize))
+        chunk_shape = [chunk_rows or min(fitting, _MOST_CHUNK_ROWS), *event]
+        as_bytes = {"name": "bytes", "configuration": {"endian": "little"}}
+        as_text = {"name": "vlen-utf8", "configuration": {}}
+        metadata = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [rows, *event],
+            "data_type": "string" if dtype.kind == "O" else dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": {"f": "NaN", "O": "", "b": False}.get(dtype.kind, 0),
+            "codecs": [as_text if dtype.kind == "O" else as_bytes, {"name": "crc32c"}],
+        }
+        write_json(folder / "zarr.json", metadata)
+        return cls(folder)
+
+    def resize(self, rows: int) -> None:
+        if rows != self.rows:
+            self.rows = self._metadata["shape"][0] = rows
+            write_json(self.folder / "zarr.json", self._metadata)
+
+    def cover(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+        """Each chunk with rows of ``start:stop``: its index, those rows, and their place in it."""
+        size = self.chunk_rows
+        for index in range(start // size, -(-stop // size)):
+            first, last = max(start, index * size), min(stop, (index + 1) * size)
+            yield index, slice(first, last), slice(first - index * size, last - index * size)
+
+    def _blank(self) -> np.ndarray:
+        fill = {"f": np.nan, "O": ""}.get(self.dtype.kind, 0)
+        return np.full((self.chunk_rows, *self.event), fill, self.dtype)
+
+    def read_chunk(self, index: int) -> np.ndarray:
+        """A whole chunk, which must not be written to."""
+        try:
+            with self._file(index).open("rb", buffering=0) as file:
+                body = file.read(max(0, os.fstat(file.fileno()).st_size - 4))
+                intact = body and file.read() == _checksum(body)
+        except FileNotFoundError:
+            raise self._damage(index, "missing") from None
+        if not intact:
+            raise self._damage(index, "damaged")
+        shape = (self.chunk_rows, *self.event)
+        try:
+            text = self.dtype.kind == "O"
+            return (VLenUTF8().decode(body) if text else np.frombuffer(body, self.dtype)).reshape(
+                shape
+            )
+        except ValueError:
+            raise self._damage(index, "damaged") from None
+
+    def write_chunk(self, index: int, values: np.ndarray) -> None:
+        body = bytes(VLenUTF8().encode(values)) if self.dtype.kind == "O" else values.tobytes()
+        write_atomically(self._file(index), body + _checksum(body))
+
+    def update(
+        self, pieces: Iterable[tuple[int, np.ndarray]], filled: Sequence[bool] | np.ndarray = ()
+    ) -> None:
+        """Write ``(start, rows)`` pieces, which come in order, each chunk once.
+
+        A chunk with a row that is already ``filled`` must exist, and is never begun anew.
+        """
+        current, values = -1, np.empty(0)
+        for start, piece in pieces:
+            for index, rows, place in self.cover(start, start + len(piece)):
+                if index != current:
+                    if current >= 0:
+                        self.write_chunk(current, values)
+                    known = np.any(filled[index * self.chunk_rows :][: self.chunk_rows])
+                    exists = known or self._file(index).exists()
+                    values = self.read_chunk(index).copy() if exists else self._blank()
+                    current = index
+                values[place] = piece[rows.start - start : rows.stop - start]
+        if current >= 0:
+            self.write_chunk(current, values)
+            sync_folder(self.folder)
+
+    def discard(self, index: int) -> None:
+        self._file(index).unlink(missing_ok=True)
+
+    def _file(self, index: int) -> Path:
+        return self.folder / f"c.{index}{'.0' * len(self.event)}"
+
+    def _damage(self, index: int, state: str) -> DamagedStore:
+        first, last = index * self.chunk_rows, min((index + 1) * self.chunk_rows, self.rows) - 1
+        return DamagedStore(
+            f"The chunk {self._file(index)} is {state}, so rows {first} to {last} are lost. Run "
+            "the same simulate call again to redo them, or get all other rows with "
+            "Store.read(skip_damaged=True)."
+        )
+
+
+def _checksum(body: bytes) -> bytes:
+    return struct.pack("<I", google_crc32c.value(body))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise DamagedStore(f"{path} is missing or damaged ({error}).") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2))
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put the folder's renames on disk, before anything that relies on them."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,196 @@
+"""Any program as a simulator."""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from .._messages import listed, warn
+from .forking import describe_exit, kill_family
+from .seeding import CallSeed
+from .simulator import Failure, Simulator
+
+_RESERVED = ("seed", "output", "scratch")
+_STDERR_BYTES = 2000
+_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
+_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
+
+
+class CommandSimulator(Simulator):
+    """A program that is started once for each row of theta, without a shell.
+
+    It prints its numbers on standard output, or writes them to ``{output}`` as text or ``.npy``.
+
+    Args:
+        command: Such as ``"./model --rate {rate} --seed {seed}"``, or a list of arguments.
+            ``{name}`` is a parameter at full precision, ``{seed}`` a 31-bit integer for the row,
+            ``{output}`` a file to write, and ``{scratch}`` an empty folder.
+        timeout: Seconds per call, after which the program and all it started are killed.
+        retries: How often a failed call is tried again, with the same seed.
+    """
+
+    needs_torch = False
+    #: Where the program runs; ``None`` is the working directory when ``simulate`` is called.
+    directory: str | os.PathLike[str] | None = None
+
+    def __init__(
+        self,
+        command: str | Sequence[str | os.PathLike[str]],
+        *,
+        timeout: float | None = None,
+        retries: int = 0,
+    ) -> None:
+        super().__init__(
+            read_numbers, batched=False, arrays="numpy", timeout=timeout, retries=retries
+        )
+        if not isinstance(command, str | list | tuple):
+            raise TypeError(f"command is {command!r}; expected text, or a list of arguments.")
+        try:
+            words = shlex.split(command) if isinstance(command, str) else command
+        except ValueError as error:
+            raise ValueError(f"The command {command!r} cannot be split: {error}.") from None
+        if not words:
+            raise ValueError("The command is empty; expected one such as './model --rate {rate}'.")
+        self.arguments = [str(word) for word in words]
+        self._names: list[str] = []
+
+    @property
+    def kill_after(self) -> None:
+        """A command keeps its own time, so that it can report its standard error."""
+        return None
+
+    def bind(self, names: Sequence[str]) -> CommandSimulator:
+        if clashes := [name for name in names if name in _RESERVED]:
+            raise ValueError(
+                f"A parameter is named {clashes[0]!r}, but {listed(_RESERVED)} have their own "
+                "meaning in a command. Rename the parameter."
+            )
+        bound = copy.copy(self)
+        bound._names, bound.directory = list(names), Path(self.directory or ".").resolve()
+        used = bound._placeholders()
+        if unknown := sorted(used - {*names, *_RESERVED}):
+            raise ValueError(
+                f"The command has {{{unknown[0]}}}; expected a plain name in braces, one of "
+                f"{listed([*names, *_RESERVED], 30)}. For the braces themselves, double them."
+            )
+        if unused := [name for name in names if name not in used]:
+            warn(f"The command is never given {listed(unused)}. Add {{{unused[0]}}} to it.")
+        return bound
+
+    def call(self, theta: np.ndarray, seed: CallSeed, device: str) -> np.ndarray:
+        with tempfile.TemporaryDirectory(prefix="sbitool-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            (folder / "scratch").mkdir()
+            # Plain digits: "3.0" is no integer to a program, and "-1e-05" looks like an option.
+            digits = (np.format_float_positional(float(value), trim="-") for value in theta)
+            values = dict(zip(self._names, digits, strict=True), seed=str(seed.word(0)))
+            values |= {"output": str(folder / "output"), "scratch": str(folder / "scratch")}
+
+            def fill(match: re.Match[str]) -> str:
+                return values[match[2]] if match[2] else match[1]
+
+            try:
+                self._execute([self._pattern().sub(fill, word) for word in self.arguments], folder)
+                return read_numbers(self._output(folder).read_bytes())
+            except Failure as failure:
+                raise Failure(f"{failure}{_end_of(folder / 'stderr')}") from None
+
+    def _pattern(self) -> re.Pattern[str]:
+        """Group 2 is a placeholder's name, and group 1 one that was escaped by double braces."""
+        name = "|".join([*map(re.escape, self._names), r"[^\W\d]\w*(?::[\w.<>^+-]+)?"])
+        return re.compile(rf"\{{(\{{(?:{name})\}})\}}|\{{({name})\}}")
+
+    def _placeholders(self) -> set[str]:
+        matches = (match for word in self.arguments for match in self._pattern().finditer(word))
+        return {match[2] for match in matches if match[2]}
+
+    def _execute(self, arguments: list[str], folder: Path) -> None:
+        # Files and not pipes, which a program's own children could hold open for ever.
+        with (folder / "stdout").open("wb") as stdout, (folder / "stderr").open("wb") as stderr:
+            try:
+                process = subprocess.Popen(
+                    arguments,
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    # A cluster's worker may lack the caller's directory.
+                    cwd=self.directory if Path(self.directory or ".").is_dir() else None,
+                    process_group=0,
+                )
+            except OSError as error:
+                raise Failure(f"could not start: {error}, in {self.directory}") from None
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            kill_family(process.pid)
+
+        timer = threading.Timer(self.timeout or threading.TIMEOUT_MAX, give_up)
+        try:
+            timer.start()
+            process.wait()
+        finally:
+            timer.cancel()
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if late.is_set():
+            raise Failure(f"timed out: no result after {self.timeout:g} s")
+        if process.returncode:
+            raise Failure(f"{describe_exit(process.returncode)}: {shlex.join(arguments):.300}")
+
+    def _output(self, folder: Path) -> Path:
+        if "output" not in self._placeholders():
+            return folder / "stdout"
+        for name in ("output", "output.npy"):  # numpy.save adds the suffix
+            if (folder / name).is_file():
+                return folder / name
+        raise Failure("no output: the program did not write {output}")
+
+
+def read_numbers(data: bytes) -> np.ndarray:
+    """A ``.npy`` array as it is, or text as one float64 vector in reading order."""
+    if data.startswith(b"\x93NUMPY"):
+        try:
+            array = np.load(io.BytesIO(data), allow_pickle=False)
+        except Exception as error:  # a damaged header raises almost anything
+            raise Failure(f"not numbers: a damaged .npy file ({error})") from None
+        if array.dtype.kind not in "biuf":
+            raise Failure(f"not numbers: a .npy file of {array.dtype}")
+        usual = array.dtype.itemsize <= 8 and (array.dtype.kind != "u" or array.dtype == np.uint8)
+        return array.astype(array.dtype.newbyteorder("=") if usual else np.float64)
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    numbers = []
+    for count, text in enumerate(data.decode(encoding, "replace").splitlines(), start=1):
+        line = text.partition("#")[0].strip().rstrip(",;").rstrip()
+        if re.search(r"\d,\d", line) and re.search(r";|\d\s+[-+\d]", line):
+            raise Failure(
+                f"not numbers: line {count} ({line:.80}) seems to have commas inside its numbers; "
+                "print them with a decimal point and no grouping"
+            )
+        for word in _SEPARATOR.split(line) if line else ():
+            if not _NUMBER.fullmatch(word):
+                raise Failure(f"not numbers: line {count} has {word[:80]!r}, which is not a number")
+            numbers.append(float(word.lower().replace("d", "e")))
+    if not numbers:
+        raise Failure("no output: the program gave no numbers")
+    return np.array(numbers)
+
+
+def _end_of(stderr: Path) -> str:
+    with stderr.open("rb") as file:
+        file.seek(max(0, stderr.stat().st_size - _STDERR_BYTES))
+        text = file.read(_STDERR_BYTES).decode(errors="replace").strip()
+    return f". Its standard error ends: {text}" if text else ""

@@ -1,0 +1,180 @@
+"""Worker processes, forked from a server that has torch loaded and has never used it.
+
+So a crashed worker is replaced in milliseconds, and no thread, lock or GPU context of the
+caller is inherited. The server ends its workers when its caller goes away, however that happens.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import psutil
+
+_IDLE_SECONDS = 60.0
+
+
+class ForkServer:
+    """The caller's handle on a server, which starts on demand and stops when left idle."""
+
+    def __init__(self, with_torch: bool) -> None:
+        self.with_torch = with_torch
+        self._forget()
+        atexit.register(self.close)
+        if hasattr(os, "fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: Any = None
+        self._workers: set[int] = set()
+        self._lock = threading.RLock()
+        self._timer = threading.Timer(0, self.close_if_idle)
+
+    def start_worker(self) -> tuple[int, Connection]:
+        """A new worker's process id, and the connection on which it expects its main function."""
+        if not hasattr(os, "fork"):
+            raise ValueError("Workers and timeouts need Linux or macOS. Use WSL, or a Dask client.")
+        ours, theirs = Pipe()
+        with self._lock, theirs:
+            if self._process is not None and self._process.poll() is not None:
+                self.close()
+            if self._process is None:
+                self._launch()
+            try:
+                self._control.send(None)
+                reduction.send_handle(self._control, theirs.fileno(), 0)
+                pid = self._control.recv()
+            except BaseException as error:
+                self.close()
+                if isinstance(error, EOFError | OSError):
+                    raise RuntimeError("A worker could not start; see its error above.") from error
+                raise
+            self._workers.add(pid)
+        return pid, ours
+
+    def stop_worker(self, pid: int) -> int:
+        """End a worker and all that it started, and return its exit code."""
+        with self._lock:
+            try:
+                self._control.send(pid)
+                code = self._control.recv()
+            except (EOFError, OSError):  # somebody killed the server
+                kill_family(pid)
+                code = -signal.SIGKILL
+            self._workers.discard(pid)
+            self._timer.cancel()
+            if not self._workers:
+                self._timer = threading.Timer(_IDLE_SECONDS, self.close_if_idle)
+                self._timer.daemon = True
+                self._timer.start()
+        return code
+
+    def close_if_idle(self) -> None:
+        with self._lock:
+            if not self._workers:
+                self.close()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._process is not None:
+            process, self._process = self._process, None
+            self._control.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=5 if self._workers else 0)
+            process.kill()
+            process.wait()
+
+    def _launch(self) -> None:
+        self._control, theirs = Pipe()
+        code = (
+            f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+            f"from {__name__} import serve; serve({theirs.fileno()}, {self.with_torch})"
+        )
+        with theirs:
+            # In a session of its own, Ctrl-C reaches only the caller, which saves and cleans up.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+
+def serve(descriptor: int, with_torch: bool) -> None:
+    """The server: fork a worker for each ``None`` received, and end one for each process id."""
+    from . import command, workers  # noqa: F401
+
+    if with_torch:
+        from .. import _tensors  # noqa: F401
+
+    control = Connection(descriptor)
+    alive: set[int] = set()
+    try:
+        while True:
+            pid = control.recv()
+            if pid is None:
+                with socket.socket(fileno=reduction.recv_handle(control)) as line:
+                    pid = os.fork()
+                    if pid == 0:
+                        control.close()
+                        _become_worker(line.detach())
+                alive.add(pid)
+                control.send(pid)
+            else:
+                control.send(_reap(pid) if pid in alive else -signal.SIGKILL)
+                alive.discard(pid)
+    except (EOFError, OSError):
+        for pid in alive:
+            _reap(pid)
+        os._exit(0)
+
+
+def _become_worker(descriptor: int) -> None:
+    try:
+        os.setsid()
+        os.set_inheritable(descriptor, False)
+        connection = Connection(descriptor)
+        pickle.loads(connection.recv_bytes())(connection)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _reap(pid: int) -> int:
+    kill_family(pid)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def kill_family(pid: int) -> None:
+    """Kill a process that leads its own group, that group, and descendants that left it."""
+    family = []
+    with suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        family = [leader, *leader.children(recursive=True)]
+    for member in family:
+        for kill in (os.killpg, os.kill):
+            with suppress(OSError):
+                kill(member.pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    """A process's end, as the cause of a failure."""
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"crashed with {names.get(-code, f'signal {-code}')}"

@@ -1,0 +1,95 @@
+"""Where theta comes from, and how a store remembers it."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from .._tensors import as_theta
+from ..priors import as_prior, build_prior
+
+_FIRST_BLOCK, _LARGEST_BLOCK = 1024, 65_536
+
+
+class Proposal:
+    """A prior, or an object with ``is_proposal`` such as a posterior."""
+
+    def __init__(self, proposal: Any) -> None:
+        self.is_prior = not getattr(proposal, "is_proposal", False)
+        source = as_prior(proposal) if self.is_prior else proposal
+        self.device = torch.device(source.device)
+        self.names = list(source.names)
+        # A prior draws on the host, so that a seed means the same theta on every device.
+        self._source = as_prior(source, "cpu") if self.is_prior else source
+
+    def draw(self, rows: int, seed: int) -> np.ndarray:
+        """``(rows, d)`` draws, made in fixed blocks so that more rows only add to fewer."""
+        blocks, start = [], 0
+        while start < rows:
+            size = min(max(start, _FIRST_BLOCK), _LARGEST_BLOCK)
+            word = np.random.SeedSequence(seed, spawn_key=(start,)).generate_state(1, np.uint64)
+            block = self._source.sample((size,), seed=int(word[0] >> 2))
+            blocks.append(as_theta(block, len(self.names)).detach().cpu().numpy()[: rows - start])
+            start += size
+        return np.concatenate(blocks)
+
+    def record(self) -> dict[str, Any]:
+        """What tells this proposal from others, as JSON. A prior can be rebuilt from it."""
+        record = {"is_prior": self.is_prior, "description": self._source.describe()}
+        if self.is_prior:
+            state = {
+                key: value.contiguous().clone() for key, value in self._source.state_dict().items()
+            }
+            record["state"] = base64.b64encode(safetensors.torch.save(state)).decode()
+        return json.loads(json.dumps(record))
+
+
+def recorded_prior(record: dict[str, Any], own: Any = None) -> Any:
+    """The prior of a ``Proposal.record``, on the host; ``own`` is as for ``build_prior``."""
+    prior = build_prior(record["description"], own)
+    prior.load_state_dict(safetensors.torch.load(base64.b64decode(record["state"])))
+    return prior
+
+
+def difference(recorded: dict[str, Any], given: dict[str, Any]) -> str | None:
+    """How two records differ, in words."""
+    if recorded["is_prior"] != given["is_prior"]:
+        kinds = ["a prior" if record["is_prior"] else "a posterior" for record in (recorded, given)]
+        return f"it was {kinds[0]}, and is now {kinds[1]}"
+    # A prior's tables may round differently on another machine. Its draws are compared instead.
+    ignored = "sha256" if given["is_prior"] else None
+    found = _differences((), recorded["description"], given["description"], ignored)
+    return "; ".join(itertools.islice(found, 4)) or None
+
+
+def _differences(path: tuple[str, ...], old: Any, new: Any, ignored: str | None) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            if key in new and key != ignored:
+                step = () if key in ("space", "numbers", "values") else (key,)
+                yield from _differences(path + step, old[key], new[key], ignored)
+    elif isinstance(old, list) and isinstance(new, list) and _are_dicts(old, new):
+        for index in range(len(old)):
+            yield from _differences((*path, str(index)), old[index], new[index], ignored)
+    elif not _same(old, new):
+        yield f"{'.'.join(path)} was {old!r:.200}, and is now {new!r:.200}"
+
+
+def _are_dicts(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(isinstance(item, dict) for item in old + new)
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, float) and isinstance(new, float):
+        return math.isclose(old, new, rel_tol=1e-12) or repr(old) == repr(new)
+    return old == new

@@ -1,0 +1,213 @@
+"""``simulate``: draw parameters, run the simulator on them, and keep every result."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from .._messages import Progress, check_count, listed, warn
+from .._random import draw_seed, seeded
+from .._tensors import Device, resolve_device, to_device
+from .calls import BATCHED_ADVICE, DEFAULT_BATCHES, Call, Engine, Outcome, Runner, spans
+from .ledger import DONE, PENDING, Ledger, Memory, NothingWorked, Sink
+from .probing import check_batched, choose_device
+from .proposals import Proposal
+from .simulator import Simulator, as_simulator
+
+
+def simulate(
+    simulator: Any,
+    proposal: Any,
+    num_simulations: int,
+    *,
+    seed: int | None = None,
+    device: Device | None = None,
+    num_workers: int = 1,
+    client: Any = None,
+    store: str | os.PathLike[str] | None = None,
+    load: bool = True,
+    show_progress_bars: bool = True,
+) -> Any:
+    """Draw parameters from ``proposal`` and simulate data for each.
+
+    The same seed gives the same pairs on one worker, on many, on Dask and after a resume.
+
+    Args:
+        simulator: A ``Simulator``, a ``CommandSimulator`` or a batched function.
+        proposal: A prior, or a posterior with a default observation.
+        num_simulations: The number of rows.
+        seed: Decides theta and the noise. Left out, a store's recorded seed is used.
+        device: Where the results go, and the tensors that the simulator gets. By default it
+            is the proposal's device.
+        num_workers: Local processes; -1 means one per core.
+        client: A ``dask.distributed.Client``, in place of local processes.
+        store: A folder that keeps the rows as they finish. The same call again runs only what
+            is missing, and a larger ``num_simulations`` extends it.
+        load: With ``False``, return the ``Store`` in place of tensors.
+        show_progress_bars: Whether long work reports its progress on standard error.
+
+    Returns:
+        ``theta`` of shape ``(n, d)`` and ``x`` of shape ``(n, *event)``, in the simulator's
+        dtype. A failed simulation is a row of NaN.
+    """
+    rows = check_count("num_simulations", num_simulations)
+    seed = None if seed is None else check_count("seed", seed, least=0)
+    workers = _count_workers(num_workers, client)
+    if store is None and not load:
+        raise ValueError("load=False returns the Store, but there is none. Pass store=folder.")
+    source = Proposal(proposal)
+    target = source.device if device is None else resolve_device(device)
+    simulator = as_simulator(simulator).bind(source.names)
+    size = simulator.batch_size if simulator.batched else 1
+    batches = None if size is None else ((0, size),)
+
+    sink: Any
+    with ExitStack() as stack:
+        if store is None:
+            seed = draw_seed() if seed is None else seed
+            sink, theta = Memory(rows), source.draw(rows, seed)
+            batches, ends = batches or DEFAULT_BATCHES, [rows]  # type: ignore[assignment]
+        else:
+            from .writer import StoreWriter
+
+            sink = stack.enter_context(StoreWriter(store))
+            theta = sink.plan(source, rows, seed, batches)
+            seed, batches, ends = (sink.record[key] for key in ("seed", "batch_sizes", "ends"))
+        assert seed is not None and batches is not None
+        missing = int(np.count_nonzero(sink.status[:rows] == PENDING))
+        if missing:
+            stack.enter_context(seeded(seed, target))
+            engine = stack.enter_context(_engine(simulator, seed, workers, client))
+            progress = stack.enter_context(Progress("Simulating", rows, show_progress_bars))
+            progress.done = rows - missing
+            _Run(simulator, engine, sink, theta, rows, batches, ends).finish(target, progress)
+
+    _warn_of_failures({row: why for row, why in sink.failures.items() if row < rows}, rows)
+    if not load:
+        from .store import Store
+
+        return Store(sink.path)
+    x = torch.from_numpy(sink.result()) if store is None else sink.read(0, rows)[1]
+    return to_device(torch.from_numpy(theta[:rows]), target), to_device(x, target)
+
+
+class _Run:
+    """The calls that a sink still lacks among its first ``rows`` rows."""
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        engine: Engine,
+        sink: Sink,
+        theta: np.ndarray,
+        rows: int,
+        batches: Sequence[Sequence[int]],
+        ends: Sequence[int],
+    ) -> None:
+        self.simulator, self.engine, self.sink = simulator, engine, sink
+        self.theta, self.rows, self.batches, self.ends = theta, rows, batches, ends
+        self.device = "cpu"
+
+    def finish(self, device: torch.device, progress: Progress) -> None:
+        if self.simulator.arrays == "torch":
+            self.device = choose_device(self.engine, self.theta, str(device))
+        if self.simulator.batched and self.sink.x_shape is None:
+            check_batched(self.simulator, self.engine, self.theta, self.device)
+        with Ledger(self.sink, self.rows, progress) as ledger:
+            try:
+                self.engine.run(self._calls(PENDING), ledger.deliver)
+            except NothingWorked:
+                if not self._still_works(ledger):
+                    self._refuse(ledger)
+                ledger.trust()
+                ledger.save()
+                self.engine.run(self._calls(PENDING), ledger.deliver)
+
+    def _calls(self, status: int) -> Iterator[Call]:
+        """The calls with a row of this status."""
+        wanted = (self.sink.status[: self.rows] == status).tobytes()
+        for start, stop in spans(self.batches, self.ends):
+            if start >= self.rows:
+                return
+            if 1 in wanted[start:stop]:
+                yield Call(start, self.theta[start:stop], self.device)
+
+    def _still_works(self, ledger: Ledger) -> bool:
+        """Whether a call that worked earlier does so again, so that only the new rows are bad."""
+        outcomes: list[Outcome] = []
+        if earlier := next(self._calls(DONE), None):
+            self.engine.run([earlier], outcomes.append)
+        return any(done.x is not None and done.x.shape[1:] == ledger.shape for done in outcomes)
+
+    def _refuse(self, ledger: Ledger) -> NoReturn:
+        held = sorted(ledger.held, key=lambda outcome: outcome.start)
+        for outcome in held:
+            if outcome.x is not None:
+                raise ValueError(
+                    f"The simulator's output has shape {outcome.x.shape[1:]}, but the store holds "
+                    f"x of shape {ledger.shape}. Use the earlier simulator, or another folder."
+                )
+        first = held[0]
+        advice = BATCHED_ADVICE if self.simulator.batched else ""
+        error = ValueError(
+            f"The first {sum(outcome.rows for outcome in held)} simulations all failed. With theta "
+            f"= [{listed(self.theta[first.start])}]: {first.reason}\n{advice}".strip()
+        )
+        if first.traceback:
+            error.add_note(f"\nIn the simulator:\n{first.traceback}")
+        raise error from None
+
+
+def _count_workers(num_workers: Any, client: Any) -> int:
+    if num_workers == -1:
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        num_workers = len(cores) or os.cpu_count() or 1
+    workers = check_count("num_workers", num_workers)
+    if client is not None:
+        from .cluster import check_client
+
+        check_client(client)
+        if workers > 1:
+            raise ValueError(
+                f"num_workers is {workers}, and there is a client. The cluster decides how many "
+                "workers it has: pass only one of the two."
+            )
+    return workers
+
+
+def _engine(
+    simulator: Simulator, seed: int, workers: int, client: Any
+) -> AbstractContextManager[Engine]:
+    if client is not None:
+        from .cluster import Cluster
+
+        return Cluster(simulator, seed, client)
+    if workers > 1 or simulator.timeout is not None:
+        from .workers import Workers
+
+        return Workers(simulator, seed, workers)
+    return _here(Runner(simulator, seed))
+
+
+@contextmanager
+def _here(runner: Runner) -> Iterator[Engine]:
+    with runner.restored():
+        yield runner
+
+
+def _warn_of_failures(failures: dict[int, str], rows: int) -> None:
+    if not failures:
+        return
+    causes = Counter(reason.partition(":")[0] for reason in failures.values())
+    counts = listed(f"{count} {cause}" for cause, count in causes.most_common())
+    first = min(failures)
+    warn(
+        f"{len(failures)} of {rows} simulations failed, and are rows of NaN: {counts}. "
+        f"The first was row {first} ({failures[first]})."
+    )

@@ -1,0 +1,183 @@
+"""Reading a store. ``docs/simulators.md`` describes its format."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import check_count, warn
+from .chunks import ChunkedArray, DamagedStore, read_json
+from .ledger import DONE, FAILED, PENDING, with_nan
+from .proposals import recorded_prior
+
+FORMAT, VERSION = "sbitool-store", 1
+LOCK = "status/writer.lock"  # inside an array, where Zarr does not list it
+WIDER_X = "status/wider_x"
+_LOST_REASON = "unknown: the chunk with this reason is damaged"
+
+
+class Store:
+    """The simulations that ``simulate(..., store=path)`` has saved so far.
+
+    It may be opened while a run is writing, and shows the rows that were finished by then.
+    ``len(store)`` counts them, failed ones included.
+
+    Attributes:
+        path: The folder.
+        names: The names of the parameters.
+        record: The seed, the batch sizes, the proposal and the format version, as JSON.
+        status: For each planned row, 0 if it is still to run, 1 if done and 2 if failed.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).resolve()
+        self.record = read_record(self.path)
+        self.names: list[str] = self.record.get("names", [])
+        self.status = np.zeros(self.record.get("ends", [0])[-1], np.uint8)
+        self._arrays: dict[str, ChunkedArray] = {}
+        self._damaged_status: dict[int, DamagedStore] = {}
+        if len(self.status):
+            array = self._array("status")
+            for index, rows, place in array.cover(0, len(self.status)):
+                try:
+                    self.status[rows] = array.read_chunk(index)[place]
+                except DamagedStore as error:
+                    self._damaged_status[index] = error
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.status))
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}, {len(self)} of {len(self.status)} rows)"
+
+    @property
+    def x_shape(self) -> tuple[int, ...] | None:
+        """The shape of one row of x, or ``None`` while there is none."""
+        return self._array("x").event if DONE in self.status else None
+
+    @property
+    def x_dtype(self) -> np.dtype:
+        """The simulator's dtype. Integers are read as floats together with a failed row."""
+        return self._array("x").dtype
+
+    @property
+    def chunk_rows(self) -> int:
+        """Ranges that start and stop at multiples of this are the cheapest to read."""
+        return self._array("x").chunk_rows
+
+    @property
+    def failures(self) -> dict[int, str]:
+        """The reason of each failed row, by its number."""
+        failed = self.status == FAILED
+        if not failed.any():
+            return {}
+        reasons = self._gather("reason", 0, failed, {})
+        return {row: reasons[row] or _LOST_REASON for row in np.flatnonzero(failed).tolist()}
+
+    def prior(self, own: Any = None) -> Any:
+        """The prior that theta came from, or ``None`` if that was a posterior.
+
+        A prior of the user's own class cannot be stored, and is handed back as ``own``.
+        """
+        proposal = self.record.get("proposal", {})
+        return recorded_prior(proposal, own) if proposal.get("is_prior") else None
+
+    def read(
+        self, start: int = 0, stop: int | None = None, *, skip_damaged: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The finished rows among ``start:stop``, in order, on the CPU.
+
+        A damaged or missing chunk is a ``ValueError``. With ``skip_damaged`` it is a warning,
+        and its rows are left out.
+
+        Returns:
+            ``theta`` of shape ``(n, d)`` and ``x`` of shape ``(n, *event)``; NaN where it failed.
+        """
+        start = check_count("start", start, least=0)
+        stop = len(self.status) if stop is None else check_count("stop", stop, least=0)
+        status = self.status[start:stop]
+        errors = [
+            error
+            for index, error in self._damaged_status.items()
+            if any(index == chunk for chunk, _, _ in self._array("status").cover(start, stop))
+        ]
+        theta, x = np.empty((0, len(self.names)), np.float32), np.empty((0, 0), np.float32)
+        if DONE in status or self.x_shape is not None:
+            lost: dict[DamagedStore, slice] = {}
+            theta = self._gather("theta", start, status != PENDING, lost)
+            x = self._gather("x", start, status == DONE, lost)
+            x = with_nan(x, status == FAILED) if FAILED in status else x
+            kept = status != PENDING
+            for rows in lost.values():
+                kept[rows] = False
+            errors += lost
+            theta, x = (theta, x) if kept.all() else (theta[kept], x[kept])
+        if errors and not skip_damaged:
+            raise errors[0]
+        if errors:
+            warn(f"Left out the rows of {len(errors)} damaged chunks. {errors[0]}")
+        return torch.from_numpy(theta), torch.from_numpy(x)
+
+    def _gather(
+        self,
+        name: str,
+        start: int,
+        wanted: np.ndarray,
+        lost: dict[DamagedStore, slice],
+    ) -> np.ndarray:
+        """Rows from ``start`` on, read where a chunk has a ``wanted`` row. Fills ``lost``."""
+        array = self._array(name)
+        values = np.zeros((len(wanted), *array.event), array.dtype)
+        for index, rows, place in array.cover(start, start + len(wanted)):
+            rows = slice(rows.start - start, rows.stop - start)
+            if wanted[rows].any():
+                try:
+                    values[rows] = array.read_chunk(index)[place]
+                except DamagedStore as error:
+                    lost[error] = rows
+        return values
+
+    def _array(self, name: str) -> ChunkedArray:
+        if name not in self._arrays:
+            # A kill may have come between the two renames that widen x's dtype.
+            swapping = (
+                name == "x" and not (self.path / "x").exists() and (self.path / WIDER_X).exists()
+            )
+            self._arrays[name] = ChunkedArray(self.path / (WIDER_X if swapping else name))
+        return self._arrays[name]
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A store's attributes; none yet if its first writer was killed as it began."""
+    if not path.exists():
+        raise ValueError(f"There is no store at {path}. Make one with simulate(..., store=path).")
+    if is_unused(path):
+        return {}
+    metadata = read_json(path / "zarr.json") if (path / "zarr.json").is_file() else {}
+    record = metadata.get("attributes") if isinstance(metadata, dict) else None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise ValueError(
+            f"{path} holds something else than a store of simulations. "
+            "Use a store's folder, or a new or empty one."
+        )
+    version = record.get("format_version")
+    if version != VERSION:
+        raise ValueError(
+            f"The store {path} has format version {version}, from a newer release; this one reads "
+            f"version {VERSION}. Upgrade sbitool."
+        )
+    return record
+
+
+def is_unused(path: Path) -> bool:
+    """Whether ``path`` is a folder with nothing in it but a writer's lock and drafts."""
+    ours = {path / LOCK, (path / LOCK).parent}
+    entries = (entry for folder in (path, path / "status") for entry in folder.glob("*"))
+    return path.is_dir() and all(
+        entry in ours or entry.match(".zarr.json.*.tmp") for entry in entries
+    )

@@ -1,0 +1,62 @@
+"""Simulators that tests send to other processes."""
+
+import ctypes
+import faulthandler
+import os
+import random
+import time
+
+import numpy as np
+import psutil
+import torch
+
+
+def global_noise(theta):
+    noise = torch.randn(theta.shape) + torch.from_numpy(np.random.normal(size=theta.shape))
+    time.sleep(0.001)  # lets other threads in
+    return theta + noise + random.random()
+
+
+def own_noise(theta, rng):
+    return theta + torch.from_numpy(rng.normal(size=theta.shape))
+
+
+def mixed_noise(theta, rng):
+    return own_noise(theta, rng) + global_noise(theta)
+
+
+def failing(how, above):
+    """A batched simulator that fails for any row whose first parameter is above a limit."""
+
+    def simulator(theta):
+        if (theta[:, 0] > above).any():
+            if how == "exit":
+                os._exit(3)
+            if how == "segfault":
+                faulthandler.disable()
+                ctypes.string_at(0)
+            if how == "hang":
+                time.sleep(600)
+            raise RuntimeError("the solver diverged")
+        return theta + torch.randn(theta.shape)
+
+    return simulator
+
+
+def same(first, second):
+    pairs = zip(first, second, strict=True)
+    return all(np.array_equal(a, b, equal_nan=True) and a.dtype == b.dtype for a, b in pairs)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
