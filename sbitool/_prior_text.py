@@ -94,5 +94,7 @@ def check_arguments(family: str, arguments: dict[str, float]) -> None:
             f"the bounds low and high are both {low}; expected low below high. "
             "Fix a constant inside the simulator instead."
         )
+    if family == "uniform" and math.isinf(high - low):
+        raise ValueError("high - low is too large for a float; expected narrower bounds.")
     if family == "categorical" and not 0 < sum(arguments.values()) < math.inf:
         raise ValueError(f"the probabilities sum to {sum(arguments.values())}; expected 1.")

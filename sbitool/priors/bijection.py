@@ -57,7 +57,7 @@ class Bijection(nn.Module):
         self.discrete: list[bool] = discrete.tolist()
 
         u = torch.tensor([-_EDGE, -3, -2, -1, 0, 1, 2, 3, _EDGE], dtype=torch.float64)
-        quantiles = self._join([_quantiles(part, u) for part in parts])
+        quantiles = self._join([part.quantiles(u[:, None]) for part in parts])
         bounds = torch.stack([self.gather("low"), self.gather("high")])
         whole = self._join([torch.full((part.dim,), part.jittered) for part in parts])
         edges = torch.where(whole, bounds, quantiles[[0, -1]])
@@ -157,16 +157,6 @@ def build_bijection(description: dict[str, Any]) -> Bijection:
     """The bijection that ``describe`` described, ready for ``load_state_dict``."""
     placed = [(part["columns"], build_part(part)) for part in description["parts"]]
     return Bijection(placed, description["wide"])
-
-
-def _quantiles(part: Part, u: Tensor) -> Tensor:
-    """Each column's quantiles at ``u``; only their size, where columns depend on each other."""
-    if part.columnwise:
-        return part.constrain(u[:, None].expand(-1, part.dim))
-    low, high, mean, sd = part.read(u, "low", "high", "mean", "sd")
-    return torch.where(
-        low.isfinite(), low + (high - low) * u[:, None].mul(3).sigmoid(), mean + sd * u[:, None]
-    )
 
 
 def _needs_float64(quantiles: Tensor, whole: Tensor) -> bool:

@@ -136,6 +136,10 @@ class MultivariateNormal(Part):
     def log_jacobian(self, u: Tensor) -> Tensor:
         return self.read(u, "stretch")[0].log().expand_as(u)
 
+    def quantiles(self, u: Tensor) -> Tensor:
+        mean, sd = self.read(u, "mean", "sd")
+        return mean + sd * u
+
 
 class Integer(Part):
     """Equally likely whole numbers. Each owns an equal cell of the distribution function."""

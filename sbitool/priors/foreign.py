@@ -104,9 +104,9 @@ class Foreign:
                     f"{self.name}.log_prob is -inf or NaN at the prior's own draws; expected "
                     "finite values there. Check that it describes what sample draws."
                 )
-            parts = [self._map_column(draws, column) for column in range(self.dim)]
             shuffled = draws.gather(0, torch.rand(draws.shape).argsort(0))
-            return parts, bool((self._try(shuffled) > -math.inf).all())
+            boxed = bool((self._try(shuffled) > -math.inf).all())
+            return [self._map_column(draws, column, boxed) for column in range(self.dim)], boxed
 
     def _try(self, rows: Tensor) -> Tensor:
         try:
@@ -114,13 +114,15 @@ class Foreign:
         except (ValueError, AssertionError, ArithmeticError, LookupError, RuntimeError):
             return torch.full((len(rows),), -math.inf)  # refusing a row says that it is outside
 
-    def _map_column(self, draws: Tensor, column: int) -> Part:
+    def _map_column(self, draws: Tensor, column: int, boxed: bool) -> Part:
         values = draws[:, column].numpy()
         whole = bool((values == values.round()).all()) and 0 < np.abs(values).max() < 2**20
         low, high = (self._find_bound(draws, column, side, whole) for side in (-1, 1))
         span = np.ptp(values)
         if whole and span:
             return Integer.of(max(low, values.min() - span), min(high, values.max() + span), False)
+        if not boxed:  # probes along one axis stop short of the corners
+            low, high = _roundest(low, low - span / 20), _roundest(high, high + span / 20)
         return whiten(values, low, high)
 
     def _find_bound(self, draws: Tensor, column: int, side: int, whole: bool) -> float:

@@ -85,6 +85,10 @@ class Part(nn.Module):
         u = self.unconstrain(theta, torch.full_like(theta, 0.5))
         return normal_log_density(u) - self.log_jacobian(u)
 
+    def quantiles(self, u: Tensor) -> Tensor:
+        """Where each column lies at ``u`` ``(n, 1)`` sds, as ``(n, dim)``."""
+        return self.constrain(u.expand(-1, self.dim))
+
     def admits(self, theta: Tensor) -> Tensor | None:
         """Which rows meet the conditions other than the bounds, if there are any."""
         return None

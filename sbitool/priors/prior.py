@@ -287,6 +287,14 @@ def _read(source: Any) -> BasePrior:
         return source
     if isinstance(source, Mapping | list | tuple):
         return Prior(source)
+    origin = type(source).__module__.partition(".")[0], type(source).__name__
+    if origin == ("sbi", "MultipleIndependent"):
+        return Prior(source.dists)
+    if origin == ("pyro", "Empirical"):
+        raise TypeError(
+            "The prior is Pyro's Empirical, which scores only its own points; expected a density. "
+            "Give no prior instead, and an EmpiricalPrior stands in."
+        )
     if isinstance(source, type):
         raise TypeError(f"The prior is the class {source.__name__}; expected an instance of it.")
     parts = take_apart(source)
@@ -295,8 +303,8 @@ def _read(source: Any) -> BasePrior:
     needs = ("sample", "rvs"), ("log_prob", "logpdf", "logpmf")
     if not all(any(callable(getattr(source, name, None)) for name in names) for names in needs):
         raise TypeError(
-            f"The prior is a {type(source).__name__}; expected a string such as 'uniform(0, 1)', "
-            "a distribution, or an object with sample and log_prob. For bounds, use BoxUniform."
+            f"The prior has type {type(source).__name__}; expected a distribution, an object with "
+            "sample and log_prob, or a string such as 'uniform(0, 1)'. For bounds, use BoxUniform."
         )
     with seeded(0):
         own = Foreign(source)

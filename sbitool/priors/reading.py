@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, TransformedDistribution
 
 from .._prior_text import check_arguments, parse_prior
 from .families import (
@@ -124,6 +124,10 @@ def _from_torch(source: Any) -> list[Part] | None:
     name = _torch_name(source)
     if name == "Independent":
         return _from_torch(source.base_dist)
+    if name == "TransformedDistribution" and _torch_name(source.base_dist) == "Independent":
+        if any(transform.domain.event_dim for transform in source.transforms):
+            return None
+        return _from_torch(TransformedDistribution(source.base_dist.base_dist, source.transforms))
     if name in _TORCH or name in _TORCH_AS_SCIPY:
         family, attributes = (_TORCH | _TORCH_AS_SCIPY)[name]
         arguments = {key: _array(getattr(source, own)) for key, own in attributes.items()}
@@ -148,14 +152,22 @@ def _from_torch(source: Any) -> list[Part] | None:
 
 def _torch_column(source: Any, column: int) -> Part | None:
     """One column of a scalar torch distribution, through its own methods."""
+    device = torch_device(source)
 
     def call(method: Callable[[Tensor], Tensor], values: np.ndarray) -> np.ndarray:
-        given = torch.as_tensor(values, dtype=torch.float64).to(torch_device(source))
-        given = given.reshape(-1, *[1] * len(source.batch_shape))
+        given = torch.from_numpy(values).to(device).reshape(-1, *[1] * len(source.batch_shape))
         return _array(method(given)).reshape(len(values), -1)[:, column]
 
+    def score(given: Tensor) -> Tensor:
+        if source.support.is_discrete:
+            return source.log_prob(given)
+        # The other columns get their medians, because these values may lie outside their range.
+        own = torch.arange(source.batch_shape.numel(), device=device) == column
+        medians = source.icdf(torch.full_like(given, 0.5))
+        return source.log_prob(torch.where(own.reshape(source.batch_shape), given, medians))
+
     def log_density(values: np.ndarray) -> np.ndarray:
-        return call(source.log_prob, values)
+        return call(score, values)
 
     if source.support.is_discrete:
         if source.has_enumerate_support:
@@ -184,8 +196,13 @@ def _from_scipy(source: Any) -> list[Part] | None:
         return [MultivariateNormal.of(source.mean, np.linalg.cholesky(source.cov))]
     if kind == "dirichlet_frozen":
         return [Dirichlet.of(np.asarray(source.alpha, float))]
-    if hasattr(source, "freeze") and not source.shapes:  # such as rv_histogram(...)
-        source = source.freeze()
+    if hasattr(source, "freeze") and hasattr(source, "shapes"):
+        if source.shapes:
+            raise TypeError(
+                f"The prior is SciPy's {source.name} without its arguments; expected a frozen "
+                f"distribution, such as {source.name}({source.shapes})."
+            )
+        source = source.freeze()  # such as rv_histogram(...)
     family: Any = getattr(source, "dist", None)
     if not hasattr(family, "freeze"):
         return None

@@ -43,7 +43,7 @@ class Tabulated(Warped):
         warp = fit_warp(low, high, at(torch.tensor([-1.0, 0, 1]).double()).numpy())
         plain = Warped.column(True, **warp)
         u = torch.linspace(-REACH, REACH, CELLS + 1, dtype=torch.float64)
-        for _ in range(4):  # shorten the table where float64 or the quantile function gives out
+        for _ in range(8):  # shorten the table where float64 or the quantile function gives out
             t = at(u)
             z = plain.to_z(t[:, None])
             density = torch.from_numpy(np.array(log_density(t.numpy()), float))
@@ -53,7 +53,9 @@ class Tabulated(Warped):
             good = clear & (y + slope.log()).isfinite() & (y.diff(prepend=y[:1] - 1) > 0)
             if good.all() or good.sum() < 2:
                 break
-            u = torch.linspace(u[good][0], u[good][-1], CELLS + 1, dtype=torch.float64)
+            run = (~good).cumsum(0)
+            kept = u[good & (run == run[good].mode().values)]  # the longest unbroken stretch
+            u = torch.linspace(kept[0], kept[-1], CELLS + 1, dtype=torch.float64)
         if not good.all():
             raise ValueError("its quantiles cannot be tabulated; expected less extreme numbers.")
         weights = normal_log_density(u).softmax(0)
@@ -201,6 +203,8 @@ class Dirichlet(Part):
     def of(cls, alpha: np.ndarray) -> Self:
         breaks = [Beta.of(a, alpha[i + 1 :].sum()).on_host() for i, a in enumerate(alpha[:-1])]
         numbers = {f"break_{k}": torch.cat([each[k] for each in breaks]) for k in breaks[0]}
+        offset = math.lgamma(alpha.sum()) / len(alpha) - np.array([math.lgamma(a) for a in alpha])
+        numbers |= {"alpha": torch.tensor(alpha), "offset": torch.tensor(offset)}
         mean = alpha / alpha.sum()
         sd = np.sqrt(mean * (1 - mean) / (alpha.sum() + 1))
         return cls({"low": 0 * mean, "high": np.ones_like(mean), "mean": mean, "sd": sd, **numbers})
@@ -209,16 +213,14 @@ class Dirichlet(Part):
     def discrete(self) -> list[bool]:
         return [False] * (self.dim - 1) + [True]
 
-    def _break(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        rest = theta.flip(-1).cumsum(-1).flip(-1)[..., :-1]
-        return (theta[..., :-1] / rest).clamp_max(1 - torch.finfo(theta.dtype).eps), rest
-
     def _rest(self, breaks: Tensor) -> Tensor:
         left = (1 - breaks).clamp_min(torch.finfo(breaks.dtype).tiny).log().cumsum(-1)
         return torch.cat([torch.zeros_like(left[..., :1]), left], -1)
 
     def unconstrain(self, theta: Tensor, jitter: Tensor) -> Tensor:
-        u = self.breaks.unconstrain(self._break(theta)[0], jitter)
+        rest = theta.flip(-1).cumsum(-1).flip(-1)
+        breaks = (theta / rest)[..., :-1].clamp_max(1 - torch.finfo(theta.dtype).eps)
+        u = self.breaks.unconstrain(breaks, jitter)
         return torch.cat([u, probit(jitter, 1 - jitter)[..., -1:]], -1)
 
     def constrain(self, u: Tensor) -> Tensor:
@@ -231,8 +233,12 @@ class Dirichlet(Part):
         return torch.cat([terms, normal_log_density(u[..., -1:])], -1)
 
     def log_prob(self, theta: Tensor) -> Tensor:
-        breaks, rest = self._break(theta)
-        return self.breaks.log_prob(breaks) - rest.log()
+        alpha, offset = self.read(theta, "alpha", "offset")
+        return (alpha - 1) * theta.log() + offset
+
+    def quantiles(self, u: Tensor) -> Tensor:
+        breaks = self.breaks.quantiles(u)  # it is these that the dtype must resolve
+        return torch.cat([breaks, breaks[:, -1:]], -1)
 
     def admits(self, theta: Tensor) -> Tensor:
         return (theta.sum(-1) - 1).abs() < 1e-4

@@ -2,5 +2,6 @@
 
 from .diagnostics import convergence, warn_if_poor
 from .mcmc import McmcSettings, run_mcmc
+from .tempering import find_starts
 
-__all__ = ["McmcSettings", "convergence", "run_mcmc", "warn_if_poor"]
+__all__ = ["McmcSettings", "convergence", "find_starts", "run_mcmc", "warn_if_poor"]

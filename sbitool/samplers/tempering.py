@@ -1,0 +1,81 @@
+"""Starting points for chains in every mode, by sequential Monte Carlo from a standard normal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import Progress
+from .mixture import fit_mixture
+from .slicing import SliceChains
+
+_MOST_STAGES = 40
+_STEPS_PER_STAGE = 3
+_KEPT = 0.5  # the share of the particles that each stage's weights are worth
+
+
+def find_starts(
+    log_density: Callable[[Tensor], Tensor],
+    shape: Sequence[int],
+    device: torch.device,
+    particles: int = 1000,
+) -> Tensor:
+    """Points of ``shape``, ``(chains, *batch, d)``, shared among the modes by their mass.
+
+    ``log_density`` is as for ``run_mcmc``. The particles start from N(0, I), which is about the
+    prior in a bijection's space, and the target is switched on by degrees.
+    """
+    num_chains, *batch, dim = shape
+    start = torch.randn(max(particles, num_chains), *batch, dim).flatten(1).unflatten(1, (-1, dim))
+    heat = np.ones(start.shape[1])  # the power of the target, for each of the batch
+
+    def tempered(u: Tensor) -> Tensor:
+        power = torch.from_numpy(heat).float().to(device)
+        target = log_density(u.reshape(len(u), *batch, dim)).reshape(u.shape[:2])
+        return power * target - (1 - power) * u.square().sum(-1) / 2
+
+    chains = SliceChains(tempered, start.to(device))
+    reached, quiet = np.zeros_like(heat), Progress("", show=False)
+    for _ in range(_MOST_STAGES):
+        normal = -np.square(chains.points).sum(-1) / 2
+        gain = (chains.scores - normal) / heat[:, None]
+        step = _largest_step(gain, 1 - reached)
+        heat[:] = reached = reached + step
+        picks = _resample(_weights(gain, step), chains.rng)
+        chains.points = np.take_along_axis(chains.points, picks[..., None], 1)
+        chains.scores = np.take_along_axis(normal + heat[:, None] * gain, picks, 1)
+        chains.mixture = fit_mixture(chains.points, chains.rng)
+        chains.run(1, _STEPS_PER_STAGE, quiet)
+        if (reached > 1 - 1e-9).all():
+            break
+    # Evenly through the particles in the order of their components, so that none goes without.
+    nearest = chains.mixture.evaluate(chains.mixture.distances(chains.points))[1].argmax(1)
+    spaced = ((np.arange(num_chains) + chains.rng.random()) * len(start) / num_chains).astype(int)
+    picks = nearest.argsort(1)[:, chains.rng.permutation(spaced)]
+    points = np.take_along_axis(chains.points, picks[..., None], 1).swapaxes(0, 1)
+    return torch.from_numpy(points).float().reshape(*shape).to(device)
+
+
+def _weights(gain: np.ndarray, step: np.ndarray) -> np.ndarray:
+    weights = np.exp(step[:, None] * (gain - gain.max(1, keepdims=True)))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _largest_step(gain: np.ndarray, most: np.ndarray) -> np.ndarray:
+    step = most
+    for _ in range(80):
+        uneven = np.square(_weights(gain, step)).sum(1) * gain.shape[1] > 1 / _KEPT
+        if not uneven.any():
+            break
+        step = np.where(uneven, 0.75 * step, step)
+    return step
+
+
+def _resample(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Systematic resampling of each row of ``(m, n)``."""
+    count = weights.shape[1]
+    marks = (np.arange(count) + rng.random()) / count
+    return np.stack([np.searchsorted(row.cumsum(), marks) for row in weights]).clip(max=count - 1)
