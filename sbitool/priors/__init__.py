@@ -1,7 +1,8 @@
 """Priors, and their bijections to unbounded space."""
 
+from .base import BasePrior
 from .bijection import Bijection, build_bijection
-from .prior import BasePrior, BoxUniform, EmpiricalPrior, Prior, as_prior, build_prior
+from .prior import BoxUniform, EmpiricalPrior, Prior, as_prior, build_prior
 from .transform import mcmc_transform
 
 __all__ = [

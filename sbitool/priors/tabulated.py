@@ -214,7 +214,7 @@ class Dirichlet(Part):
         return [False] * (self.dim - 1) + [True]
 
     def _rest(self, breaks: Tensor) -> Tensor:
-        left = (1 - breaks).clamp_min(torch.finfo(breaks.dtype).tiny).log().cumsum(-1)
+        left = (1 - breaks).clamp_min(torch.finfo(breaks.dtype).eps).log().cumsum(-1)
         return torch.cat([torch.zeros_like(left[..., :1]), left], -1)
 
     def unconstrain(self, theta: Tensor, jitter: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from .._tensors import Device
-from .prior import BasePrior, as_prior
+from .base import BasePrior
+from .prior import as_prior
 
 
 class _Unconstrain(Transform):

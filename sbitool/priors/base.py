@@ -1,0 +1,193 @@
+"""What every prior can do, whatever it was made from."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from .._messages import listed
+from .._random import seeded
+from .._tensors import (
+    Constant,
+    Device,
+    as_floats,
+    as_shape,
+    as_tensor,
+    resolve_device,
+    to_device,
+)
+from .bijection import Bijection
+from .foreign import Foreign
+from .part import normal_log_density
+
+
+class BasePrior(nn.Module):
+    """A distribution over ``dim`` parameters, held in buffers so that it moves and saves.
+
+    ``rectangular`` is False for a user's class whose support does not fill its bounding box.
+    Then the bijection can leave the support, and draws need checking with ``contains``.
+    """
+
+    kind = "joint"  # the name in saved files
+    has_density = True
+
+    def __init__(
+        self,
+        space: Bijection,
+        names: Sequence[str] | None = None,
+        foreign: Sequence[tuple[int, Foreign]] = (),
+        rectangular: bool = True,
+    ) -> None:
+        super().__init__()
+        self.space, self.dim, self.rectangular = space, space.dim, rectangular
+        self.foreign = list(foreign)  # the user's own objects, each after its first column
+        self.named = names is not None
+        self.names = list(names or (f"theta_{index}" for index in range(self.dim)))
+        repeated = [name for name, count in Counter(self.names).items() if count > 1]
+        if repeated:
+            raise ValueError(f"The names {listed(repeated)} are repeated; expected distinct ones.")
+        self.event_shape, self.batch_shape = torch.Size([self.dim]), torch.Size()
+        self.moments = Constant(torch.stack([space.gather("mean"), space.gather("sd")]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({listed(self.names)})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.space.device
+
+    @property
+    def mean(self) -> Tensor:
+        """The mean, ``(d,)``."""
+        return self._as_result(self.moments.exact()[0])
+
+    @property
+    def stddev(self) -> Tensor:
+        """The standard deviation, ``(d,)``."""
+        return self._as_result(self.moments.exact()[1])
+
+    @property
+    def variance(self) -> Tensor:
+        """The variance, ``(d,)``."""
+        return self.stddev**2
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """A torch constraint whose ``check`` takes ``(..., d)`` to ``(...,)``."""
+        low, high = (self._as_result(self.space.gather(end)) for end in ("low", "high"))
+        plain = not (self.foreign or any(self.space.discrete))
+        if not self.has_density or (plain and (low.isinf() & high.isinf()).all()):
+            return constraints.real_vector
+        if plain and (high - low).isfinite().all():
+            return constraints.independent(constraints.interval(low, high), 1)
+        if plain and (low.isfinite() & high.isinf()).all():
+            return constraints.independent(constraints.greater_than_eq(low), 1)
+        return _Support(self)
+
+    def _as_result(self, exact: Tensor) -> Tensor:
+        return to_device(exact.clone() if self.space.wide else exact.float(), self.device)
+
+    def to(self, device: Device) -> Self:  # type: ignore[override]
+        """Move the prior to ``device``, and return it."""
+        return super().to(resolve_device(device))
+
+    def sample(self, sample_shape: int | Sequence[int] = (), seed: int | None = None) -> Tensor:
+        """Draws of shape ``(*sample_shape, d)``."""
+        shape = as_shape(sample_shape)
+        with seeded(seed, self.device):
+            return self._draw(shape.numel()).reshape(*shape, self.dim)
+
+    def _draw(self, count: int) -> Tensor:
+        theta = self.space.constrain_unrounded(torch.randn(count, self.dim, device=self.device))
+        for start, own in self.foreign:
+            # The object's device may have a generator of its own, which the seed must reach.
+            with seeded(int(torch.randint(2**62, ())), own.device):
+                draws = own.sample(count).cpu()
+            theta[:, start : start + own.dim] = draws.to(theta.dtype).to(theta.device)
+        return self.space.as_draws(theta)
+
+    def _rows(self, theta: Any) -> Tensor:
+        by_name = self.names if self.named else None
+        rows = as_floats(as_tensor(theta, "theta", by_name))
+        if self.dim == 1 and (rows.ndim == 0 or (rows.ndim == 1 and len(rows) != 1)):
+            rows = rows[..., None]
+        if rows.shape[-1:] != (self.dim,):
+            raise ValueError(
+                f"theta has shape {tuple(rows.shape)}; expected (..., {self.dim}), with a column "
+                f"for each of {listed(self.names)}."
+            )
+        return rows
+
+    def _within(self, rows: Tensor) -> Tensor:
+        low, high = self.space.limits(rows).outer.like(rows)
+        inside = ((rows >= low) & (rows <= high)).all(-1).to(self.device)
+        for part, piece in self.space.split(rows):
+            admitted = part.admits(piece)
+            inside = inside if admitted is None else inside & admitted.to(self.device)
+        return inside
+
+    def contains(self, theta: Any) -> Tensor:
+        """Which rows of ``(..., d)`` are in the support, as ``(...,)``. A bound is inside."""
+        rows = self._rows(theta).detach()
+        return self.log_prob(rows) > -torch.inf if self.foreign else self._within(rows)
+
+    def log_prob(self, theta: Any) -> Tensor:
+        """The log-density of ``(..., d)`` as ``(...,)``; ``-inf`` outside the support."""
+        rows = self._rows(theta)
+        inside = self._within(rows)
+        rows = self.space.clip(self.space.working(rows).nan_to_num())
+        terms = [
+            part.log_prob(piece) if part.exact else 0 * piece
+            for part, piece in self.space.split(rows)
+        ]
+        return torch.where(inside, self.space.total(terms + self._own_terms(rows)), -torch.inf)
+
+    def log_prob_unbounded(self, u: Tensor) -> Tensor:
+        """The log-density of the bijection's u, ``(..., d)`` to ``(...,)``."""
+        space = self.space
+        if all(part.exact for part in space.parts):
+            return space.total([normal_log_density(u)])
+        terms = [
+            normal_log_density(piece) if part.exact else part.log_jacobian(piece)
+            for part, piece in space.split(space.working(u))
+        ]
+        if self.foreign:
+            terms += self._own_terms(space.clip(space.constrain_unrounded(u).nan_to_num()))
+        return space.total(terms)
+
+    def _own_terms(self, rows: Tensor) -> list[Tensor]:
+        return [
+            own.log_prob(rows[..., start : start + own.dim])[..., None].to(rows.dtype)
+            for start, own in self.foreign
+        ]
+
+    def bijection(self) -> Bijection:
+        """A new copy of the map to unbounded space, which holds buffers and nothing else."""
+        return copy.deepcopy(self.space)
+
+    def describe(self) -> dict[str, Any]:
+        """What ``build_prior`` needs, as plain JSON. It also serves as a fingerprint."""
+        own = [{"class": own.name, "start": start, "dim": own.dim} for start, own in self.foreign]
+        return {
+            "kind": self.kind,
+            "names": self.names if self.named else None,
+            "space": self.space.describe(),
+            "own": own,
+            "rectangular": self.rectangular,
+        }
+
+
+class _Support(constraints.Constraint):
+    event_dim = 1
+
+    def __init__(self, prior: BasePrior) -> None:
+        self.prior = prior
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.prior.contains(value)
