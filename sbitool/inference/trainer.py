@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -31,10 +32,12 @@ class Trainer:
     """A method is a subclass that names its estimator, and may choose another loss.
 
     Attributes:
+        defaults: The method's own ``FitSettings`` fields, for what the user leaves as ``None``.
         summary: The loss curves of the last ``train``, its best loss and its number of epochs.
     """
 
     estimator_type: ClassVar[type[Estimator]]
+    defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, prior: Any, estimator: Any, device: Device, show_progress_bars: bool):
         self.device, self.show_progress_bars = resolve_device(device), show_progress_bars
@@ -199,6 +202,8 @@ class Trainer:
         settings = FitSettings(
             training_batch_size, learning_rate, max_num_epochs, stop_after_epochs, clip_max_norm
         )
+        unset = [name for name in self.defaults if getattr(settings, name) is None]
+        settings = replace(settings, **{name: self.defaults[name] for name in unset})
         atoms = None if force_first_round_loss else check_count("num_atoms", num_atoms, least=2)
         self._check_training(validation_fraction, resume_training, retrain_from_scratch, callbacks)
         wanted = self._wanted_rows(discard_prior_samples)
