@@ -1,7 +1,19 @@
 """Networks that learn from ``(theta, x)`` pairs, and the descriptions that build them."""
 
 from .base import Estimator, build_estimator
+from .fmpe import FlowMatchingEstimator
+from .nle import LikelihoodEstimator
 from .npe import PosteriorEstimator
+from .nre import RatioEstimator
 from .spec import EstimatorSpec, posterior_nn
 
-__all__ = ["Estimator", "EstimatorSpec", "PosteriorEstimator", "build_estimator", "posterior_nn"]
+__all__ = [
+    "Estimator",
+    "EstimatorSpec",
+    "FlowMatchingEstimator",
+    "LikelihoodEstimator",
+    "PosteriorEstimator",
+    "RatioEstimator",
+    "build_estimator",
+    "posterior_nn",
+]

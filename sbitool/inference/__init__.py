@@ -1,6 +1,7 @@
 """The trainers, and ``infer``, which does the whole job in one call."""
 
 from .infer import infer
+from .methods import FMPE, NLE, NRE
 from .snpe import NPE, SNPE
 
-__all__ = ["NPE", "SNPE", "infer"]
+__all__ = ["FMPE", "NLE", "NPE", "NRE", "SNPE", "infer"]

@@ -65,6 +65,12 @@ def _check_parameters(estimator: Estimator, prior: BasePrior) -> None:
             f"The prior has {prior.dim} parameters ({listed(prior.names)}); expected the "
             f"estimator's {listed(estimator.names or [estimator.dim])}, in that order."
         )
+    pairs = zip(prior.names, prior.space.discrete, estimator.bijection.discrete, strict=True)
+    if prior.has_density and (odd := [name for name, ours, its in pairs if ours != its]):
+        raise ValueError(
+            f"The prior and the estimator disagree on whether {listed(odd)} is discrete. Give "
+            "this prior to the trainer, as in SNPE(prior), and train again."
+        )
 
 
 def _check_reach(estimator: Estimator, old: BasePrior, new: BasePrior) -> None:

@@ -17,6 +17,7 @@ from ..estimators import build_estimator
 from ..files.tensor_file import read_tensor_file, write_tensor_file
 from ..priors import build_prior
 from ..samplers import McmcSettings
+from .conditioned import ConditionedTarget
 from .mixture import Mixture
 from .posterior import Posterior
 from .target import Target
@@ -25,7 +26,12 @@ VERSION = 1
 
 
 def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
-    target = posterior.target
+    target, fixed = posterior.target, None
+    if isinstance(target, ConditionedTarget):
+        target, fixed = target.parent, target.fixed
+    tensors = target.state_dict(prefix="target.")
+    if posterior.observed is not None:
+        tensors |= posterior.observed.state_dict(prefix="observed.")
     if target.log_likelihood is not None:
         warn(
             "A file cannot hold your log_likelihood, so the saved posterior samples without that "
@@ -40,8 +46,9 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         "mcmc": posterior.mcmc and asdict(posterior.mcmc),
         "observed_dtype": str(posterior.observed_dtype).removeprefix("torch."),
         "history": posterior.history,
+        "fixed": fixed,
     }
-    write_tensor_file(path, "posterior", VERSION, description, posterior.state_dict())
+    write_tensor_file(path, "posterior", VERSION, description, tensors)
 
 
 def load(
@@ -83,4 +90,5 @@ def load(
         ) from None
     target.compare_spaces()
     posterior.history = description["history"]
-    return posterior.to(device)
+    fixed = description.get("fixed")
+    return (posterior.condition(fixed) if fixed else posterior).to(device)

@@ -16,11 +16,11 @@ def find_mode(given: Conditional, draws: Tensor) -> Tensor:
 
     The best draws climb by resilient steps, which need only the gradient's sign. They stay near
     the draws: far out in ``u``, a flow's tail says more about the bijection than about the data.
+    Discrete entries keep the values that were drawn.
     """
 
     def height(u: Tensor) -> Tensor:
-        value = given.log_density(u) - given.bijection.log_jacobian(u)
-        return value.nan_to_num(-torch.inf, neginf=-torch.inf)
+        return given.log_height(u).nan_to_num(-torch.inf, neginf=-torch.inf)
 
     def take(u: Tensor, index: Tensor) -> Tensor:
         return u.gather(1, index[..., None].expand(-1, -1, u.shape[-1]))
@@ -29,7 +29,8 @@ def find_mode(given: Conditional, draws: Tensor) -> Tensor:
     low, high = draws.amin(1, keepdim=True) - spread, draws.amax(1, keepdim=True) + spread
     heights, index = height(draws).topk(_STARTS, 1)
     best = u = take(draws, index)
-    steps, previous = (0.05 * spread).expand_as(u), torch.zeros_like(u)
+    continuous = ~torch.tensor(given.bijection.discrete, device=u.device)
+    steps, previous = (0.05 * spread * continuous).expand_as(u), torch.zeros_like(u)
     for _ in range(_STEPS):
         with torch.enable_grad():
             point = u.detach().requires_grad_()

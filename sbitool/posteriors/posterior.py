@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._messages import Progress
+from .._messages import Progress, listed, warn
 from .._random import seeded
 from .._tensors import (
     Constant,
@@ -27,6 +27,7 @@ from ..estimators import Estimator
 from ..files.tensor_file import checksum
 from ..priors import BasePrior
 from ..samplers import McmcSettings, warn_if_poor
+from .conditioned import ConditionedTarget, read_fixed
 from .direct import BLOCK, draw_directly, warn_if_collapsed
 from .mcmc import run_chains
 from .mode import find_mode
@@ -45,6 +46,8 @@ class Posterior(nn.Module):
     """The distribution of theta given an observation, with all its parts on one device.
 
     Wherever ``x`` is optional, it defaults to the observation given to ``set_default_x``.
+    ``trials (t, *event)`` takes its place, for ``NLE`` and ``NRE``: independent observations that
+    share one theta.
 
     Attributes:
         diagnostics: Of the last draw. MCMC gives ``"r_hat"`` and ``"ess"`` for each parameter;
@@ -83,7 +86,7 @@ class Posterior(nn.Module):
     @property
     def names(self) -> list[str]:
         """The parameters' names."""
-        return list(self.estimator.names or self.prior.names)
+        return list(self.target.names or self.prior.names)
 
     @property
     def device(self) -> torch.device:
@@ -112,19 +115,38 @@ class Posterior(nn.Module):
 
     def set_default_x(self, x: Any) -> Self:
         """Make ``x`` the observation of calls that give none, and return the posterior."""
-        rows = self.estimator.encoder.observations(x, single=True)
+        rows = self._observations(x, single=True)
         self.observed, self.observed_dtype = Constant(rows).to(self.device), rows.dtype
         self.cached_map = None
         return self
 
-    def given(self, x: Any, single: bool = True) -> Conditional:
+    def _observations(self, x: Any, single: bool) -> Tensor:
+        rows = self.estimator.encoder.observations(x, single and self.estimator.gives_posterior)
+        if single and len(rows) > 1:
+            raise ValueError(
+                f"x holds {len(rows)} observations of shape {self.x_shape}; expected one. If they "
+                "share one theta, pass them as trials=. For a posterior each, use sample_batched, "
+                "log_prob_batched or map_batched."
+            )
+        return rows
+
+    def given(self, x: Any, single: bool = True, trials: Any = None) -> Conditional:
+        if trials is not None:
+            if self.estimator.gives_posterior:
+                raise ValueError(
+                    "trials= needs a likelihood, so SNPE and FMPE do not support it. Use NLE or "
+                    "NRE, or simulate whole sets of trials and train with embedding_net='set'."
+                )
+            if x is not None:
+                raise ValueError("Both x and trials were given; pass all observations as trials=.")
+            x, single = trials, False
         if x is None and self.observed is None:
             raise ValueError("There is no observation. Pass x=..., or call set_default_x first.")
         if x is None and self.observed is not None:
             x = self.observed.exact().to(self.observed_dtype)
-        rows = self.estimator.encoder.observations(x, single)
+        rows = self._observations(x, single)
         self.estimator.encoder.warn_if_far(rows)
-        return self.target.given(rows)
+        return self.target.given(rows, trials is not None)
 
     def sample(
         self,
@@ -132,10 +154,12 @@ class Posterior(nn.Module):
         x: Any = None,
         seed: int | None = None,
         *,
+        trials: Any = None,
         show_progress_bars: bool = True,
     ) -> Tensor:
         """Draws for one observation, ``(*sample_shape, d)``, inside the prior's support."""
-        return self._sample(sample_shape, self.given(x), seed, show_progress_bars).squeeze(-2)
+        given = self.given(x, trials=trials)
+        return self._sample(sample_shape, given, seed, show_progress_bars).squeeze(-2)
 
     def sample_batched(
         self,
@@ -180,24 +204,39 @@ class Posterior(nn.Module):
         return torch.cat(draws), diagnostics
 
     def _constrain(self, u: Tensor) -> Tensor:
-        theta = self.estimator.bijection.constrain(u)
+        theta = self.target.bijection.constrain(u)
         # Weights keep draws inside, unless the estimator put none there.
         return self.prior.space.clip(theta) if self.target.leaks else theta
 
-    def log_prob(self, theta: Any, x: Any = None) -> Tensor:
+    def log_prob(self, theta: Any, x: Any = None, *, trials: Any = None) -> Tensor:
         """The log-density of ``theta (n, d)`` as ``(n,)``; ``-inf`` outside the support.
 
-        It is normalised for ``SNPE`` and ``FMPE``.
+        It is normalised for ``SNPE`` and ``FMPE``. For a discrete parameter it is a mass.
         """
-        values = as_tensor(theta, "theta", self.estimator.names)
-        rows = as_theta(values.flatten(0, -2) if values.ndim > 2 else values, self.estimator.dim)
-        log_probs = self.given(x).log_prob(rows[None])[0]
+        values = as_tensor(theta, "theta", self.target.names)
+        rows = as_theta(values.flatten(0, -2) if values.ndim > 2 else values, len(self.names))
+        self._warn_of_fractions(rows)
+        log_probs = self.given(x, trials=trials).log_prob(rows[None])[0]
         return log_probs.view(values.shape[:-1]) if values.ndim > 2 else log_probs
+
+    def _warn_of_fractions(self, rows: Tensor) -> None:
+        space = self.target.bijection
+        if not any(space.discrete):
+            return
+        parts = zip(space.columns, space.parts, strict=True)
+        whole = [column for columns, part in parts if part.jittered for column in columns]
+        outside = rows.cpu()[~self.target.contains(rows).cpu()]
+        odd = (outside != outside.round()).any(0)
+        if names := [self.names[column] for column in whole if odd[column]]:
+            warn(
+                f"theta has a fraction for {listed(names)}, which as an integer or categorical "
+                "parameter takes whole numbers only. Those rows have log_prob -inf."
+            )
 
     def log_prob_batched(self, theta: Any, x: Any) -> Tensor:
         """The log-density of ``theta (n, m, d)`` given ``x (m, *event)``, as ``(n, m)``."""
         given, values = self.given(x, single=False), as_floats(as_tensor(theta, "theta"))
-        expected = len(given), self.estimator.dim
+        expected = len(given), len(self.names)
         if values.ndim not in (2, 3) or values.shape[-2:] != expected:
             raise ValueError(
                 f"theta has shape {tuple(values.shape)}; expected (n, {expected[0]}, "
@@ -205,13 +244,13 @@ class Posterior(nn.Module):
             )
         return given.log_prob(values.reshape(-1, *expected).transpose(0, 1)).T
 
-    def map(self, x: Any = None) -> Tensor:
+    def map(self, x: Any = None, *, trials: Any = None) -> Tensor:
         """The most probable parameters, ``(d,)``."""
-        if x is not None:
-            return self._modes(self.given(x))[0]
+        if x is not None or trials is not None:
+            return self._modes(self.given(x, trials=trials))[0]
         if self.cached_map is None:
             self.cached_map = Constant(self._modes(self.given(x))[0]).bits.to(self.device)
-        return self.estimator.bijection.as_draws(self.cached_map.cpu().view(torch.float64))
+        return self.target.bijection.as_draws(self.cached_map.cpu().view(torch.float64))
 
     def map_batched(self, x: Any) -> Tensor:
         """The most probable parameters for each of ``x (m, *event)``, as ``(m, d)``."""
@@ -224,14 +263,27 @@ class Posterior(nn.Module):
         parts = zip(given.split(64), draws.split(64), strict=True)
         return self._constrain(torch.cat([find_mode(part, u) for part, u in parts]))
 
-    def summary(self, x: Any = None) -> pandas.DataFrame:
+    def summary(self, x: Any = None, *, trials: Any = None) -> pandas.DataFrame:
         """A table with a row per parameter: the mean, sd and quantiles of 10,000 draws."""
         import pandas
 
-        draws = self.sample((10_000,), x, seed=0).cpu().double().numpy()
+        draws = self.sample((10_000,), x, seed=0, trials=trials).cpu().double().numpy()
         columns = {"mean": draws.mean(0), "sd": draws.std(0, ddof=1)}
         columns |= {f"{100 * level:g}%": np.quantile(draws, level, axis=0) for level in QUANTILES}
         return pandas.DataFrame(columns, index=self.names)
+
+    def condition(self, values: Mapping[str, Any]) -> Posterior:
+        """The posterior of the other parameters, given values such as ``{"rate": 0.5}``.
+
+        It samples by MCMC, keeps the default observation, and leaves this posterior as it is.
+        """
+        target, fixed = self.target, read_fixed(values, self.names)
+        if isinstance(target, ConditionedTarget):
+            target, fixed = target.parent, target.fixed | fixed
+        posterior = Posterior(ConditionedTarget(target, fixed), self.mcmc or McmcSettings())
+        posterior.observed, posterior.history = copy.deepcopy((self.observed, self.history))
+        posterior.observed_dtype = self.observed_dtype
+        return posterior.to(self.device)
 
     def truncated_prior(self, quantile: float = 1e-4) -> TruncatedPrior:
         """The prior, cut to the region that holds all but ``quantile`` of this posterior.
@@ -241,6 +293,11 @@ class Posterior(nn.Module):
         if not 0 <= quantile < 1:
             raise ValueError(
                 f"quantile is {quantile!r}; expected a number in [0, 1), such as 1e-4."
+            )
+        if isinstance(self.target, ConditionedTarget):
+            raise ValueError(
+                "A conditioned posterior does not support truncated_prior. Call it on the "
+                "posterior of all the parameters."
             )
         if not self.prior.has_density:
             raise ValueError("truncated_prior needs a prior. Pass prior= to the trainer.")
@@ -277,7 +334,7 @@ class Posterior(nn.Module):
 
     def trained_on(self, theta: Any) -> Tensor:
         """Which rows of ``theta (n, d)`` training saw, as far as the posterior remembers."""
-        rows, known = as_theta(theta, self.estimator.dim), self.record.training_hashes
+        rows, known = as_theta(theta, len(self.names)), self.record.training_hashes
         seen = np.isin(row_hashes(rows), [] if known is None else known)
         return torch.from_numpy(seen).to(self.device)
 

@@ -13,15 +13,24 @@ from .._random import seeded
 from .._tensors import as_tensor
 from ..estimators import Estimator
 from ..files.tensor_file import checksum
-from ..priors import BasePrior
+from ..priors import BasePrior, Bijection
 from .mixture import Mixture
 
 LogLikelihood = Callable[[Tensor, Tensor], Any]
 _CELL_POINTS = 32
+_ROWS_PER_CALL = 2**17
 
 
 def same_state(a: nn.Module, b: nn.Module) -> bool:
     return checksum(a.state_dict()) == checksum(b.state_dict())
+
+
+def cell_points(bijection: Bijection, u: Tensor) -> Tensor:
+    """``u (..., d)`` as ``(..., k, d)``, with each discrete entry spread evenly over its cell."""
+    jitter = torch.quasirandom.SobolEngine(bijection.dim).draw(_CELL_POINTS) + 0.5 / _CELL_POINTS
+    theta = bijection.constrain_unrounded(u.detach())[..., None, :]
+    spread = bijection.unconstrain(theta.expand(*u.shape[:-1], *jitter.shape), jitter)[0]
+    return torch.where(torch.tensor(bijection.discrete, device=u.device), spread, u[..., None, :])
 
 
 class Target(nn.Module):
@@ -51,6 +60,23 @@ class Target(nn.Module):
         self.leaks = prior.has_density and not (self.in_prior_space and prior.rectangular)
 
     @property
+    def bijection(self) -> Bijection:
+        return self.estimator.bijection
+
+    @property
+    def names(self) -> list[str] | None:
+        """The parameters' names, where the estimator knows them."""
+        return self.estimator.names
+
+    @property
+    def direct(self) -> bool:
+        """Whether the estimator can draw from this density, or from one near it."""
+        return self.estimator.gives_posterior
+
+    def contains(self, theta: Tensor) -> Tensor:
+        return self.prior.contains(theta)
+
+    @property
     def reweighted(self) -> bool:
         corrections = self.old_prior, self.proposals, self.log_likelihood
         return self.leaks or any(correction is not None for correction in corrections)
@@ -62,31 +88,44 @@ class Target(nn.Module):
         bijection = self.estimator.bijection
         return self.prior.log_prob(bijection.constrain(u)) + bijection.log_jacobian(u)
 
-    def given(self, x: Tensor) -> Conditional:
+    def given(self, x: Tensor, trials: bool = False) -> Conditional:
         """The density for checked observations ``(m, *event)``, which are encoded here, once."""
         with torch.no_grad():
             blocks = x.split(max(1, 2**22 // x[0].numel()))
-            return Conditional(self, x, torch.cat([self.estimator.encode(b) for b in blocks]))
+            context = torch.cat([self.estimator.encode(block) for block in blocks])
+        return self.conditional(x, context, trials)
+
+    def conditional(self, x: Tensor, context: Tensor, trials: bool) -> Conditional:
+        return Conditional(self, x, context, trials)
 
 
 class Conditional:
-    """The posteriors of ``m`` observations. Points ``u`` are ``(m, r, d)``, and densities ``(m, r)``."""
+    """The posteriors of ``m`` observations, or the one posterior of them all as ``trials``.
 
-    def __init__(self, target: Target, x: Tensor, context: Tensor) -> None:
-        self.target, self.x, self.context = target, x, context
-        self.estimator, self.bijection = target.estimator, target.estimator.bijection
+    Points ``u`` are ``(m, r, d)``, and densities ``(m, r)``.
+    """
+
+    def __init__(self, target: Target, x: Tensor, context: Tensor, trials: bool = False) -> None:
+        self.target, self.x, self.context, self.trials = target, x, context, trials
+        self.estimator, self.bijection = target.estimator, target.bijection
 
     def __len__(self) -> int:
-        return len(self.context)
+        return 1 if self.trials else len(self.context)
 
     def split(self, size: int) -> list[Conditional]:
+        if self.trials:
+            return [self]
         pieces = zip(self.x.split(size), self.context.split(size), strict=True)
-        return [Conditional(self.target, x, context) for x, context in pieces]
+        return [self.target.conditional(x, context, False) for x, context in pieces]
 
     def log_density(self, u: Tensor) -> Tensor:
         """Up to a constant, unless the estimator gives a posterior that needs no weights."""
         if self.target.log_likelihood is not None:
             return self._log_likelihood(u) + self.target.log_prior(u)
+        if self.trials:
+            blocks = self.context.split(max(1, _ROWS_PER_CALL // max(u.shape[1], 1)))
+            terms = (self.estimator.log_density(u, block).sum(0) for block in blocks)
+            return sum(terms, self.target.log_prior(u))
         value = self.estimator.log_density(u, self.context)
         if not self.estimator.gives_posterior:
             return value + self.target.log_prior(u)
@@ -140,14 +179,22 @@ class Conditional:
                 estimates.append(part.propose(count)[1].logsumexp(1) - math.log(count))
         return torch.cat(estimates).nan_to_num(neginf=-math.log(count))
 
+    def log_height(self, u: Tensor) -> Tensor:
+        """``log_density`` as a density of theta, which for discrete entries is a mass."""
+        # A likelihood is constant over each cell, and a flow only nearly so.
+        if not (any(self.bijection.discrete) and self.estimator.gives_posterior):
+            return self.log_density(u) - self.bijection.log_jacobian(u)
+        heights = []
+        for block in u.split(max(1, _ROWS_PER_CALL // (_CELL_POINTS * len(u))), 1):
+            points = cell_points(self.bijection, block).flatten(1, 2)
+            values = self.log_density(points) - self.bijection.log_jacobian(points)
+            heights.append(values.view(*block.shape[:2], _CELL_POINTS).logsumexp(-1))
+        return torch.cat(heights, 1) - math.log(_CELL_POINTS)
+
     def log_prob(self, theta: Tensor) -> Tensor:
-        """The density of ``theta (m, r, d)``; for discrete entries, the mean over their cells."""
-        if any(self.bijection.discrete):
-            sobol = torch.quasirandom.SobolEngine(theta.shape[-1]).draw(_CELL_POINTS)
-            jitters: list[Tensor | None] = list(sobol + 0.5 / _CELL_POINTS)
-        else:
-            jitters = [None]
-        points = (self.bijection.unconstrain(theta, jitter) for jitter in jitters)
-        values = torch.stack([self.log_density(u) + log_det for u, log_det in points])
-        value = values.logsumexp(0) - math.log(len(jitters)) - self.log_normaliser()[:, None]
-        return torch.where(self.target.prior.contains(theta) & ~value.isnan(), value, -math.inf)
+        """The density of ``theta (m, r, d)``."""
+        u, log_det = self.bijection.unconstrain(theta)
+        discrete = any(self.bijection.discrete)
+        value = self.log_height(u) if discrete else self.log_density(u) + log_det
+        value = value - self.log_normaliser()[:, None]
+        return torch.where(self.target.contains(theta) & ~value.isnan(), value, -math.inf)

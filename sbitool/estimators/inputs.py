@@ -1,0 +1,66 @@
+"""How parameters enter a network as its input, beside an observation."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ..nets.network import Network, residual_trunk
+from ..nets.program import Program
+from ..priors import Bijection
+from ..priors.part import normal_cdf
+
+_FLAT_FAMILIES = ("uniform", "loguniform", "integer")
+
+
+class ParameterFeatures(nn.Module):
+    """Standardised features of ``u``, on which a likelihood is smooth.
+
+    The probit stretches the ends of a flat prior without limit, so it is undone there. A discrete
+    entry moves to the middle of its cell, so that each value has one likelihood.
+    """
+
+    flat: Tensor
+    discrete: Tensor
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, bijection: Bijection) -> None:
+        super().__init__()
+        flat = torch.zeros(bijection.dim, dtype=torch.bool)
+        for columns, part in zip(bijection.columns, bijection.parts, strict=True):
+            flat[columns] = part.kind in _FLAT_FAMILIES
+        self.register_buffer("flat", flat)
+        self.register_buffer("discrete", torch.tensor(bijection.discrete))
+        self.register_buffer("centre", torch.zeros(bijection.dim))
+        self.register_buffer("scale", torch.ones(bijection.dim))
+
+    def fit(self, u: Tensor, bijection: Bijection) -> None:
+        features = self(u, bijection)
+        spread = features.std(0)
+        self.centre, self.scale = features.mean(0), spread.where(spread > 1e-6, 1.0)
+
+    def forward(self, u: Tensor, bijection: Bijection) -> Tensor:
+        if any(bijection.discrete):
+            middles = bijection.unconstrain(bijection.constrain_unrounded(u.detach()))[0]
+            u = torch.where(self.discrete, middles, u)
+        return (torch.where(self.flat, normal_cdf(u), u) - self.centre) / self.scale
+
+
+class PointNetwork(Network):
+    """A residual network of points ``(1 or members, m, r, size)`` and their context ``(m, c)``."""
+
+    def __init__(
+        self, size: int, context: int, outputs: int, hidden: int, blocks: int, members: int
+    ) -> None:
+        program = Program(context, size)
+        # The context gets a layer of its own, so that a long one does not drown the points.
+        summary = program.linear("context", program.context, hidden, gain=0.5)
+        state = program.linear("points", program.z, hidden, skip=summary)
+        features = program.silu(residual_trunk(program, state, hidden, blocks))
+        program.linear("head", features, outputs, gain=0)
+        super().__init__(program, members=members)
+
+    def forward(self, points: Tensor, context: Tensor) -> Tensor:
+        """``(members, m, r, outputs)``."""
+        return self.run(context, points)
