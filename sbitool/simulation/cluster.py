@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 import pickle
 import queue
+import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any
 
 from .._messages import say
@@ -18,6 +21,7 @@ from .workers import Worker, pack
 
 _SECONDS_PER_TASK = 0.25
 _TASKS_PER_THREAD = 2
+_MOST_RESUBMISSIONS = 5
 _SECONDS_PER_LOOK = 2.0
 # The threads of a Dask worker share one set of global generators.
 _GLOBAL_GENERATORS = threading.Lock()
@@ -68,15 +72,15 @@ class Cluster:
     def _run(self, calls: Iterator[Call], deliver: Callable[[Outcome], None], once: bool) -> None:
         from distributed import KilledWorker
 
-        running: dict[Any, tuple[list[Call], bool]] = {}
+        running: dict[Any, tuple[list[Call], int]] = {}
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         calls_per_task, threads, counted_at, waiting = 1, 0, -_SECONDS_PER_LOOK, False
 
-        def submit(group: list[Call]) -> None:
+        def submit(group: list[Call], deaths: int = 0) -> None:
             # Bytes, so that Dask does not search the calls for tasks of its own.
             arguments = self._job, pickle.dumps(group), self.isolated, once
             future = self.client.submit(_simulate, *arguments, pure=False)
-            running[future] = group, self.isolated
+            running[future] = group, deaths
             future.add_done_callback(finished.put)
 
         try:
@@ -96,14 +100,14 @@ class Cluster:
                     future = finished.get(timeout=_SECONDS_PER_LOOK)
                 except queue.Empty:
                     continue
-                group, was_isolated = running.pop(future)
+                group, deaths = running.pop(future)
                 try:
                     outcomes, made, seconds = future.result()
                 except KilledWorker:
-                    if was_isolated:
+                    if deaths == _MOST_RESUBMISSIONS:
                         raise
                     self.isolated = True
-                    submit(group)
+                    submit(group, deaths + 1)
                     continue
                 for outcome in outcomes:
                     deliver(outcome)
@@ -130,6 +134,7 @@ class _Job:
     def runner(self) -> Runner:
         thread = threading.get_ident()
         if thread not in self._runners:
+            _give_dask_its_own_generator()
             try:
                 simulator = pickle.loads(self.packed)
             except Exception as error:
@@ -178,6 +183,26 @@ def _simulate(
             if time.perf_counter() - started > 2 * _SECONDS_PER_TASK:
                 break
     return outcomes, made, time.perf_counter() - started
+
+
+def _give_dask_its_own_generator() -> None:
+    """Dask's threads draw from Python's global generator at any moment, for instance to estimate
+    a size. That would change the noise of a simulator that uses it too.
+    """
+    private = random.Random()
+
+    def rebound(value: Any) -> Any:
+        is_global = (
+            type(value) in (MethodType, BuiltinMethodType) and value.__self__ is random._inst
+        )  # type: ignore[attr-defined]
+        return getattr(private, value.__name__) if is_global else value
+
+    stand_in = SimpleNamespace(**{name: rebound(value) for name, value in vars(random).items()})
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("dask", "distributed"):
+            for key, value in list(vars(module).items()):
+                if (new := stand_in if value is random else rebound(value)) is not value:
+                    setattr(module, key, new)
 
 
 def _has_threads() -> bool:

@@ -25,6 +25,7 @@ from .simulator import Failure, Simulator
 _RESERVED = ("seed", "output", "scratch")
 _STDERR_BYTES = 2000
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
+_COMMENT = re.compile(r"(^|\s)#(?!N/A|[A-Z/0]+[!?]).*")  # but not "1.#INF" or "#DIV/0!"
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 
 
@@ -174,13 +175,14 @@ def read_numbers(data: bytes) -> np.ndarray:
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     numbers = []
     for count, text in enumerate(data.decode(encoding, "replace").splitlines(), start=1):
-        line = text.partition("#")[0].strip().rstrip(",;").rstrip()
+        line = _COMMENT.sub("", text).strip().rstrip(",;").rstrip()
         if re.search(r"\d,\d", line) and re.search(r";|\d\s+[-+\d]", line):
             raise Failure(
                 f"not numbers: line {count} ({line:.80}) seems to have commas inside its numbers; "
                 "print them with a decimal point and no grouping"
             )
-        for word in _SEPARATOR.split(line) if line else ():
+        for field in _SEPARATOR.split(line) if line else ():
+            word = field.removeprefix('"').removesuffix('"') if field.count('"') == 2 else field
             if not _NUMBER.fullmatch(word):
                 raise Failure(f"not numbers: line {count} has {word[:80]!r}, which is not a number")
             numbers.append(float(word.lower().replace("d", "e")))

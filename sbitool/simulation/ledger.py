@@ -140,6 +140,7 @@ class Ledger:
             self.trust()
         elif not self._awaited:
             self._vote([held for held in self.held if held.start <= self._opening[-1]])
+            self._vote(self.held)
             if not self.trusted:
                 raise NothingWorked
 

@@ -123,7 +123,7 @@ class _Run:
             try:
                 self.engine.run(self._calls(PENDING), ledger.deliver)
             except NothingWorked:
-                if not self._still_works(ledger):
+                if not ledger.trusted and not self._still_works(ledger):
                     self._refuse(ledger)
                 ledger.trust()
                 ledger.save()

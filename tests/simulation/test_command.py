@@ -144,7 +144,7 @@ def test_printed_numbers_are_read_back(numbers, separator, encoding):
 
 def test_fortran_and_c_spellings_are_numbers():
     expected = [150, -0.5, 2, np.nan, np.inf]
-    assert np.array_equal(read_numbers(b" 1.5D+02 -.5 +2. -nan Inf,"), expected, equal_nan=True)
+    assert np.array_equal(read_numbers(b' 1.5D+02 "-.5" +2. -nan Inf,'), expected, equal_nan=True)
 
 
 def saved(array):
@@ -161,6 +161,9 @@ def saved(array):
         b"1,,2",
         b"1_000",
         b"x=1",
+        b"1.#INF",
+        b"#DIV/0!,2\n3,4",
+        b'"1,234.5",6',
         b"****",
         b"\xff\x00",
         saved(["a"]),
