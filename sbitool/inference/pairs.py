@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .._tensors import has_float64
 from ..estimators.encoder import join_rows
+from ..files.tensor_file import checksum
 from ..training import Rows, TensorRows
-from ..training.rows import Batch
+from ..training.rows import Batch, StreamedRows, by_chunk
+
+if TYPE_CHECKING:
+    from .stored import StoredX
 
 LEAST_ROWS = 10
 _MOST_VALIDATION_ROWS = 20_000
 _MOST_PREPARED_ENTRIES = 2**25
+_WINDOW_ENTRIES = 2**24
 
 
 class Origin(IntEnum):
@@ -26,81 +36,153 @@ class Origin(IntEnum):
     PROPOSAL = 2
 
 
+@dataclass(frozen=True)
+class Split:
+    """Which rows are held out for validation, and the fraction that the user asked for."""
+
+    held: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.bool))
+    fraction: float | None = None
+
+    def indices(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """The training and the validation rows among those ``wanted``, shuffled."""
+        order = wanted[torch.randperm(len(wanted))]
+        return order[~self.held[order]], order[self.held[order]]
+
+
 class Pairs:
-    """Raw rows in their own dtype. A row stays on its side of the split as more are added."""
+    """Raw rows in their own dtype. Theta is in memory, and x in memory or in stores."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.shapes: tuple[int, tuple[int, ...]] | None = None  # of theta and x, without n
         self._theta: list[Tensor] = []
-        self._x: list[Tensor] = []
+        self._x: list[Tensor | StoredX] = []
         self._origins: list[Tensor] = []
-        self._held = torch.zeros(0, dtype=torch.bool)
-        self._fraction: float | None = None
         self._stay_put = False
 
     def __len__(self) -> int:
         return sum(map(len, self._origins))
 
     @property
-    def shapes(self) -> tuple[int, tuple[int, ...]] | None:
-        """The number of parameters and the shape of one x, once there are rows."""
-        return (self._theta[0].shape[1], tuple(self._x[0].shape[1:])) if self._x else None
-
-    @property
     def origins(self) -> Tensor:
         return torch.cat(self._origins)
 
-    def add(self, theta: Tensor, x: Tensor, origin: Origin, device: torch.device | None) -> None:
-        """Keep a copy on ``device``, by default the training device."""
-        self._stay_put |= device not in (None, self.device)
-        home = device or self.device
-        for parts, rows in ((self._theta, theta), (self._x, x)):
+    @property
+    def stores(self) -> list[StoredX]:
+        return [part for part in self._x if not isinstance(part, Tensor)]
+
+    def rows_within(self, entries: int) -> int:
+        """How many rows hold that many numbers; at least one."""
+        assert self.shapes is not None
+        return max(1, entries // (self.shapes[0] + math.prod(self.shapes[1])))
+
+    @property
+    def _large(self) -> bool:
+        return len(self) > self.rows_within(_MOST_PREPARED_ENTRIES)
+
+    def add(
+        self, theta: Tensor, x: Tensor | StoredX, origin: Origin, device: torch.device | None
+    ) -> None:
+        """Keep a copy on ``device``, by default the training device. A store stays on disk."""
+        home = (device or self.device) if isinstance(x, Tensor) else torch.device("cpu")
+
+        def kept(rows: Tensor) -> Tensor:
             # float64 waits on the host to be centred, if the device would round it.
             fits = rows.dtype != torch.float64 or has_float64(home)
-            parts.append(rows.to(home if fits else "cpu", copy=True))
-        self._origins.append(torch.full((len(theta),), origin, dtype=torch.int8))
+            return rows.to(home if fits else "cpu", copy=True)
 
-    def _tensors(self) -> tuple[Tensor, Tensor]:
-        if len(self._x) > 1:
-            self._theta, self._x = [join_rows(self._theta)], [join_rows(self._x)]
-        return self._theta[0], self._x[0]
+        shapes = theta.shape[1], tuple(x[torch.arange(1)].shape[1:])
+        theta, x = kept(theta), kept(x) if isinstance(x, Tensor) else x
+        self._theta.append(theta)
+        self._x.append(x)
+        self._origins.append(torch.full((len(theta),), origin, dtype=torch.int8))
+        self.shapes = self.shapes or shapes
+        self._stay_put |= device not in (None, self.device)
+
+    def _join(self) -> None:
+        """Merge neighbouring parts in memory. Left until needed, so that appending stays cheap."""
+        if len(self._theta) > 1:
+            parts: list[Any] = []
+            for in_memory, group in groupby(self._x, lambda part: isinstance(part, Tensor)):
+                run: list[Any] = list(group)
+                parts += [join_rows(run)] if in_memory and len(run) > 1 else run
+            self._theta, self._x = [join_rows(self._theta)], parts
 
     def theta(self, index: Tensor) -> Tensor:
         """The parameters of these rows, on the host."""
-        theta = self._tensors()[0]
-        return theta[index.to(theta.device)].cpu()
+        self._join()
+        return self._theta[0][index.to(self._theta[0].device)].cpu()
 
     def take(self, index: Tensor) -> tuple[Tensor, Tensor]:
         """These pairs, on the host."""
-        x = self._tensors()[1]
-        return self.theta(index), x[index.to(x.device)].cpu()
+        ascending, places = index.sort()
+        theta, pieces, start = self.theta(index), [], 0
+        for part in self._x:
+            inside = ascending[(ascending >= start) & (ascending < start + len(part))] - start
+            if len(inside):
+                pieces.append(part[inside].cpu())
+            start += len(part)
+        x = pieces[0] if len(pieces) == 1 else join_rows(pieces)
+        return theta, x if ascending.equal(index) else x[places.argsort()]
 
-    def split(self, fraction: float | None, wanted: Tensor, afresh: bool) -> tuple[Tensor, Tensor]:
-        """Shuffled indices of the training and the validation rows among those ``wanted``.
+    def describe(self) -> dict[str, Any]:
+        """What tells these pairs from others, wherever they are kept."""
+        digest, origins = hashlib.sha256(), self.origins
+        for index in torch.arange(len(self)).split(self.rows_within(_WINDOW_ENTRIES)):
+            theta, x = self.take(index)
+            digest.update(checksum({"theta": theta, "x": x, "origin": origins[index]}).encode())
+        size = f"{len(self)} pairs with theta of {theta.shape[1]} and x of {tuple(x.shape[1:])}"
+        return {"pairs": size, "sha256": digest.hexdigest()}
 
-        Earlier rows are split again only ``afresh``, or if another ``fraction`` is asked for.
+    def _chunks(self) -> Tensor:
+        """For each row, the first of the rows that are read together with it."""
+        chunks, start = torch.arange(len(self)), 0
+        for part in self._x:
+            if self._large and not isinstance(part, Tensor):
+                chunks[start : start + len(part)] = start + part.chunks
+            start += len(part)
+        return chunks
+
+    def split(self, earlier: Split, fraction: float | None, wanted: Tensor) -> Split:
+        """Extend the ``earlier`` split. Its rows change sides only for another ``fraction``.
+
+        A large store gives whole chunks to validation, so that an epoch reads each chunk once.
         """
-        if afresh or fraction not in (None, self._fraction):
-            self._held, self._fraction = self._held[:0], fraction
-        total, new = len(self), len(self) - len(self._held)
-        share = self._fraction or min(0.1, _MOST_VALIDATION_ROWS / total)
-        self._held = torch.cat([self._held, torch.randperm(new) < round(share * new)])
-        order = wanted.nonzero()[:, 0]
-        order = order[torch.randperm(len(order))]
+        total, fraction = len(self), fraction or earlier.fraction
+        held = torch.zeros(total, dtype=torch.bool)
+        held[: len(earlier.held)] = earlier.held
+        settled = len(earlier.held) if fraction == earlier.fraction else 0
+        order = by_chunk(torch.arange(settled, total), self._chunks())
+        # Rows that were held out come first, because no weights have been fitted to them.
+        order = torch.cat([order[held[order]], order[~held[order]]])
+        share = fraction or min(0.1, _MOST_VALIDATION_ROWS / total)
+        held[order] = torch.arange(len(order)) < round(share * len(order))
         # Each side needs two rows, whatever the fraction.
         for side in (True, False):
-            lacking = 2 - int((self._held[order] == side).sum())
-            self._held[order[self._held[order] != side][: max(lacking, 0)]] = side
-        return order[~self._held[order]], order[self._held[order]]
+            lacking = 2 - int((held[wanted] == side).sum())
+            held[wanted[held[wanted] != side][: max(lacking, 0)]] = side
+        return Split(held, fraction)
 
     def rows(self, index: Tensor, prepare: Callable[..., Batch], with_origin: bool = False) -> Rows:
         """These rows for ``fit``: prepared once if they are small, and otherwise batch by batch.
 
         ``prepare`` takes theta and x, and ``with_origin`` also each row's ``Origin``.
         """
-        tensors = (*self._tensors(), *([self.origins] if with_origin else []))
-        lazy = TensorRows(*tensors, index=index, prepare=prepare)
-        if self._stay_put or tensors[1].numel() > _MOST_PREPARED_ENTRIES:
+        self._join()
+        extras = [self.origins] if with_origin else []
+
+        def read(index: Tensor) -> Batch:
+            return *self.take(index), *(extra[index] for extra in extras)
+
+        x = self._x[0]
+        if len(self._x) == 1 and isinstance(x, Tensor):
+            lazy = TensorRows(self._theta[0], x, *extras, index=index, prepare=prepare)
+        elif self._large:
+            window = self.rows_within(_WINDOW_ENTRIES)
+            return StreamedRows(read, index, self._chunks(), window, prepare)
+        else:
+            lazy = TensorRows(*read(index), prepare=prepare)
+        if self._stay_put or self._large:
             return lazy
         with torch.no_grad():
             blocks = list(lazy.batches(2**16, shuffle=False))

@@ -1,34 +1,49 @@
-"""What all trainers share: taking pairs, one ``train``, and building the posterior."""
+"""What all trainers share: one ``train``, and building the posterior."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._messages import check_count, listed, say, warn
-from .._random import seeded
-from .._tensors import Device, as_theta, column_names, resolve_device
+from .._messages import check_choice, say, warn
+from .._random import draw_seed, seeded
+from .._tensors import Device, resolve_device
 from ..estimators import Estimator, EstimatorSpec, posterior_nn
 from ..estimators.base import scaling_rows
-from ..estimators.encoder import check_like, read_rows, usable_rows
+from ..files.tensor_file import checksum
 from ..posteriors import Posterior, build_posterior
 from ..posteriors.record import MOST_HELD_OUT, Record, row_hashes
 from ..posteriors.target import LogLikelihood, same_state
-from ..posteriors.truncated import TruncatedPrior
-from ..priors import BasePrior, EmpiricalPrior, as_prior
-from ..training import FitSettings, FitState, Rows, fit
+from ..priors import EmpiricalPrior, as_prior
+from ..training import FitState, Rows, fit
+from ..training.checkpoint import Checkpoint
 from ..training.fit import Callback, Loss
-from ..training.settings import check_positive
 from . import screening
-from .pairs import LEAST_ROWS, Origin, Pairs
+from .arguments import Arguments, describe_model
+from .collector import Collector
+from .pairs import LEAST_ROWS, Origin, Split
+
+_MOST_HELD_OUT_ENTRIES = 2**25
 
 
-class Trainer:
+def check_training_arguments(arguments: Mapping[str, Any]) -> None:
+    """Raise what ``train(**arguments)`` would raise for the arguments themselves."""
+    if not isinstance(arguments, Mapping):
+        raise TypeError(f"training is {arguments!r}; expected a dict of train's arguments.")
+    defaults = Trainer.train.__kwdefaults__ or {}
+    for name in arguments:
+        check_choice("An argument of train", name, defaults)
+    Arguments(**{**defaults, **arguments})
+
+
+class Trainer(Collector):
     """A method is a subclass that names its estimator, and may choose another loss.
 
     Attributes:
@@ -36,32 +51,26 @@ class Trainer:
         summary: The loss curves of the last ``train``, its best loss and its number of epochs.
     """
 
-    estimator_type: ClassVar[type[Estimator]]
     defaults: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, prior: Any, estimator: Any, device: Device, show_progress_bars: bool):
-        self.device, self.show_progress_bars = resolve_device(device), show_progress_bars
-        self.prior = None if prior is None else as_prior(prior, self.device)
-        self.summary: dict[str, Any] = {}
-        self._estimator: Estimator | None = None
-        if isinstance(estimator, Estimator):
-            self._estimator = self._adopt(estimator)
-            estimator = self._estimator.spec
-        self._spec = posterior_nn(estimator) if isinstance(estimator, str) else estimator
-        if not isinstance(self._spec, EstimatorSpec):
+    def __init__(
+        self, prior: Any, estimator: Any, device: Device, show_progress_bars: bool
+    ) -> None:
+        self.device = resolve_device(device)
+        given = self._adopt(estimator) if isinstance(estimator, Estimator) else None
+        spec = posterior_nn(estimator) if isinstance(estimator, str) else estimator
+        spec = spec if given is None else given.spec
+        if not isinstance(spec, EstimatorSpec):
             raise TypeError(
                 f"The estimator is a {type(estimator).__name__}; expected a model's name, what "
                 "sbitool.posterior_nn returns, or an estimator that train returned."
             )
-        self._pairs, self._state = Pairs(self.device), FitState(seed=0)
-        self._names = self.prior.names if self.prior and self.prior.named else None
-        self._x_names: list[str] | None = None
-        if self._estimator is not None:
-            self._names = self._names or self._estimator.names
-            self._x_names = self._estimator.encoder.names
+        super().__init__(prior, spec, given, self.device, show_progress_bars)
+        self.summary: dict[str, Any] = {}
+        self._state, self._split, self._record = FitState(seed=0), Split(), Record()
         self._history: list[dict[str, Any]] = []
-        self._record = Record()
-        self._said: set[str] = set()
+        self._given_weights = None if given is None else checksum(given.state_dict())[:16]
+        self._checkpointed: dict[str, Any] | None = None  # the data of the last such call
 
     def _adopt(self, estimator: Any) -> Estimator:
         if not isinstance(estimator, self.estimator_type):
@@ -70,94 +79,6 @@ class Trainer:
                 f"{type(self).__name__}.train returned."
             )
         return copy.deepcopy(estimator).to(self.device)
-
-    @property
-    def _has_prior(self) -> bool:
-        return self.prior is not None and self.prior.has_density
-
-    def _first_time(self, topic: str) -> bool:
-        new = topic not in self._said
-        self._said.add(topic)
-        return new
-
-    def append_simulations(
-        self,
-        theta: Any,
-        x: Any,
-        proposal: Any = None,
-        exclude_invalid_x: bool = True,
-        data_device: Device | None = None,
-    ) -> Self:
-        """Add pairs, and return the trainer.
-
-        Args:
-            theta: Parameters, ``(n, d)``.
-            x: What the simulator made of them, ``(n, *event)``.
-            proposal: What theta was drawn from, if that was not the prior.
-            exclude_invalid_x: Drop rows that hold NaN or inf, with a warning. With ``False``
-                they are an error.
-            data_device: Where the pairs are kept, if not on the training device. Then only
-                batches move.
-        """
-        home = None if data_device is None else resolve_device(data_device)
-        names = self._names or column_names(theta), self._x_names or column_names(x)
-        theta, x = self._read(theta, x)
-        usable = usable_rows(x, self._spec) & theta.isfinite().all(1).cpu()
-        dropped, total = int((~usable).sum()), len(usable)
-        if dropped and not exclude_invalid_x:
-            raise ValueError(
-                f"{dropped} of {total} rows hold NaN or inf, which training cannot use. Pass "
-                "exclude_invalid_x=True to drop them."
-            )
-        origin = self._origin(proposal)
-        finite = theta[theta.isfinite().all(1)]
-        if self.prior is not None and self._has_prior and len(finite):
-            screening.check_inside(finite, self.prior)
-            if proposal is None:
-                self._warn_if_unlike_prior(finite, self.prior)
-        if dropped:
-            warn(f"Dropped {dropped} of {total} rows, because they hold NaN or inf.")
-            theta, x = theta[usable.to(theta.device)], x[usable.to(x.device)]
-            self._said.add("dropped rows")
-        if len(theta):
-            self._pairs.add(theta, x, origin, home)
-            self._names, self._x_names = names
-        return self
-
-    def _read(self, theta: Any, x: Any) -> tuple[Tensor, Tensor]:
-        dim, x_shape = self._pairs.shapes or (self.prior and self.prior.dim, None)
-        if self._estimator is not None:
-            dim, x_shape = self._estimator.dim, self._estimator.encoder.shape
-        theta = as_theta(theta, dim, self._names).detach()
-        x = read_rows(x, self._spec, self._x_names)
-        if len(theta) != len(x):
-            raise ValueError(
-                f"theta has {len(theta)} rows and x has {len(x)} rows; expected one x for each "
-                f"theta (their shapes are {tuple(theta.shape)} and {tuple(x.shape)})."
-            )
-        if x_shape is not None:
-            check_like(x, x_shape, self._spec)
-        return theta, x
-
-    def _origin(self, proposal: Any) -> Origin:
-        if proposal is None:
-            return Origin.PRIOR
-        if isinstance(proposal, TruncatedPrior):
-            return Origin.TRUNCATED_PRIOR
-        if getattr(proposal, "is_proposal", False):
-            return Origin.PROPOSAL
-        is_prior = self.prior is not None and same_state(as_prior(proposal), self.prior)
-        return Origin.PRIOR if is_prior else Origin.PROPOSAL
-
-    def _warn_if_unlike_prior(self, theta: Tensor, prior: BasePrior) -> None:
-        if not self.estimator_type.gives_posterior or "unlike prior" in self._said:
-            return
-        if names := screening.unlike_prior(theta, prior):
-            self._said.add("unlike prior")
-            warn(
-                f"These values of {listed(names)} plainly did not come from the prior, so the "
-                "posterior will be wrong. Say what they were drawn from with proposal=."
-            )
 
     def train(
         self,
@@ -175,6 +96,7 @@ class Trainer:
         discard_prior_samples: bool = False,
         retrain_from_scratch: bool = False,
         seed: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         callbacks: Sequence[Callback] = (),
         show_progress_bars: bool | None = None,
     ) -> Estimator:
@@ -196,81 +118,123 @@ class Trainer:
             discard_prior_samples: Leave out the prior's pairs, once there are later ones.
             retrain_from_scratch: Start from a new network, with the scaling fitted again.
             seed: Decides the split, the first weights and the batches.
+            checkpoint: A file that keeps the progress. After a kill, the same call goes on from
+                it to the same result; once finished, it trains nothing.
             callbacks: Each is called as ``callback(epoch, summary)`` after every epoch.
             show_progress_bars: Overrides the trainer's setting.
         """
-        settings = FitSettings(
-            training_batch_size, learning_rate, max_num_epochs, stop_after_epochs, clip_max_norm
-        )
-        unset = [name for name in self.defaults if getattr(settings, name) is None]
-        settings = replace(settings, **{name: self.defaults[name] for name in unset})
-        atoms = None if force_first_round_loss else check_count("num_atoms", num_atoms, least=2)
-        self._check_training(validation_fraction, resume_training, retrain_from_scratch, callbacks)
+        call = Arguments(**{name: value for name, value in locals().items() if name != "self"})
         wanted = self._wanted_rows(discard_prior_samples)
-        with seeded(seed, self.device):
-            afresh = self._estimator is None or retrain_from_scratch
-            split = self._pairs.split(validation_fraction, wanted, afresh)
-            estimator = self._new_estimator(split[0]) if afresh else self._estimator
-            assert estimator is not None
-            loss, training, validation = self._objective(estimator, split, atoms)
-            if resume_training and self._state.epoch:
-                self._state.reopen()
-                self._history.pop()
-            else:
-                self._state = FitState()
-            self._estimator = estimator
-            show = self.show_progress_bars if show_progress_bars is None else show_progress_bars
-            try:
-                fit(
-                    estimator,
-                    loss,
-                    training,
-                    validation,
-                    settings,
-                    state=self._state,
-                    callbacks=callbacks,
-                    show_progress=show,
-                )
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note("The best weights so far are kept: call build_posterior().")
-                raise
-            finally:
-                self._remember(*split)
-            screening.warn_of_outcome(self._state)
-            if self._record.held_out is not None and len(wanted) == len(self._from_prior()):
-                screening.warn_if_uninformed(estimator, *self._record.held_out)
+        # Drawn even if a checkpoint has one, so that whatever follows draws as it would have.
+        seed = draw_seed() if call.seed is None else call.seed
+        file = None
+        if checkpoint is not None:
+            model = describe_model(self.estimator_type, self._spec, self.prior, self._given_weights)
+            file = Checkpoint(checkpoint, self._pairs.describe(), model | call.describe())
+            file.find(call.seed, call.max_num_epochs, self._checkpointed)
+        if (file and file.found) or not self._is_at_limit(call):
+            self._train(call, wanted, file.found.seed if file and file.found else seed, file)
         if show_train_summary:
-            print(
-                f"Epochs trained: {self._state.epoch}\n"
-                f"Best validation loss: {self._state.best_loss:.4f} (epoch {self._state.best_epoch})"
-            )
-        return copy.deepcopy(estimator)
-
-    def _check_training(
-        self, fraction: float | None, resume: bool, retrain: bool, callbacks: Sequence[Callback]
-    ) -> None:
-        if fraction is not None:
-            check_positive("validation_fraction", fraction)
-            if fraction >= 1:
-                raise ValueError(f"validation_fraction is {fraction}; expected less than 1.")
-        if resume and retrain:
-            raise ValueError("resume_training and retrain_from_scratch contradict: pass only one.")
-        if callable(callbacks) or not all(map(callable, callbacks)):
-            raise TypeError("callbacks must be a list of functions of (epoch, summary).")
-
-    def _from_prior(self) -> Tensor:
-        return (self._pairs.origins == Origin.PRIOR).nonzero()[:, 0]
+            state = self._state
+            print(f"Epochs trained: {state.epoch}")
+            print(f"Best validation loss: {state.best_loss:.4f} (epoch {state.best_epoch})")
+        return self._adopt(self._estimator)
 
     def _wanted_rows(self, discard_prior_samples: bool) -> Tensor:
-        wanted = torch.ones(len(self._pairs), dtype=torch.bool)
-        if discard_prior_samples and len(wanted) and len(self._from_prior()) < len(wanted):
-            wanted[self._from_prior()] = False
-        if wanted.sum() < LEAST_ROWS:
+        wanted = torch.arange(len(self._pairs))
+        if discard_prior_samples and len(wanted):
+            later = self._pairs.origins != Origin.PRIOR
+            wanted = wanted[later] if later.any() else wanted
+        if len(wanted) < LEAST_ROWS:
             raise ValueError(
-                f"There are {int(wanted.sum())} usable rows; training needs at least {LEAST_ROWS}. "
+                f"There are {len(wanted)} usable rows; training needs at least {LEAST_ROWS}. "
                 "Add more with append_simulations."
             )
         return wanted
+
+    def _is_at_limit(self, call: Arguments) -> bool:
+        """Whether a resume has no epoch left. That is an error if it leaves pairs unused."""
+        limit, done = call.max_num_epochs, self._state.epoch
+        if not call.resume_training or limit is None or limit > done:
+            return False
+        message = (
+            f"max_num_epochs is {limit}, and on a resume the {done} earlier epochs count too, so "
+            "nothing was trained. Raise the limit"
+        )
+        if len(self._pairs) > len(self._split.held):
+            raise ValueError(f"{message}, or the new pairs stay unused.")
+        warn(f"{message} to go on.")
+        return True
+
+    def _train(self, call: Arguments, wanted: Tensor, seed: int, file: Checkpoint | None) -> None:
+        # Each step has its own seed, so that it repeats whichever others a resume leaves out.
+        with seeded(seed):
+            seeds = [draw_seed() for _ in range(5)]
+        saved, afresh = file and file.found, self._estimator is None or call.retrain_from_scratch
+        with seeded(seeds[0]):
+            earlier = Split() if afresh else self._split
+            split = self._pairs.split(earlier, call.validation_fraction, wanted)
+        with seeded(seeds[1]):
+            split = replace(split, held=saved.held) if saved else split
+            indices = split.indices(wanted)
+        with seeded(seeds[2], self.device):
+            estimator = self._new_estimator(indices[0]) if afresh else self._adopt(self._estimator)
+        # A call that goes on with the last one takes its place in the history.
+        goes_on = call.resume_training and self._state.epoch > 0
+        if file and saved:
+            state = file.restore(estimator)
+            goes_on = goes_on or file.data == self._checkpointed
+        elif goes_on:
+            state = copy.deepcopy(self._state)
+            state.reopen()
+        else:
+            state = FitState(seed=seeds[3])
+
+        with seeded(seeds[4], self.device), ExitStack() as stack:
+            objective = self._objective(estimator, indices, call.atoms)
+            callbacks = list(call.callbacks)
+            if file:
+                saving = file.saving(estimator, state, seed, call.max_num_epochs, split.held)
+                callbacks[:0], self._checkpointed = stack.enter_context(saving), file.data
+            show = call.show_progress_bars
+            with self._taking_over(estimator, state, split, indices, goes_on):
+                fit(
+                    estimator,
+                    *objective,
+                    call.fit_settings(self.defaults, len(indices[0]), state.epoch),
+                    state=state,
+                    callbacks=callbacks,
+                    show_progress=self.show_progress_bars if show is None else show,
+                )
+            screening.warn_of_outcome(state)
+            from_prior = (self._pairs.origins[wanted] == Origin.PRIOR).all()
+            if self._record.held_out is not None and from_prior:
+                screening.warn_if_uninformed(estimator, *self._record.held_out)
+
+    @contextmanager
+    def _taking_over(
+        self,
+        estimator: Estimator,
+        state: FitState,
+        split: Split,
+        indices: tuple[Tensor, Tensor],
+        goes_on: bool,
+    ) -> Iterator[None]:
+        """Keep what the block trains, unless it fails before its first epoch ends."""
+        before, began = (self._estimator, self._state, self._split), state.epoch
+        self._estimator, self._state, self._split = estimator, state, split
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("The best weights so far are kept: call build_posterior().")
+            raise
+        except Exception:
+            if state.epoch == began:
+                self._estimator, self._state, self._split = before
+            raise
+        finally:
+            if self._state is state:
+                self._remember(*indices, goes_on)
 
     def _new_estimator(self, training: Tensor) -> Estimator:
         """Scaled to training rows alone, so that validation stays a fair test."""
@@ -287,11 +251,13 @@ class Trainer:
         training, validation = (self._pairs.rows(index, estimator.prepare) for index in split)
         return type(estimator).batch_loss, training, validation
 
-    def _remember(self, training: Tensor, validation: Tensor) -> None:
+    def _remember(self, training: Tensor, validation: Tensor, goes_on: bool) -> None:
         self.summary = self._state.summary
-        self._history.append({**self.summary, "num_simulations": len(training) + len(validation)})
+        entry = {**self.summary, "num_simulations": len(training) + len(validation)}
+        self._history = [*(self._history[:-1] if goes_on else self._history), entry]
         # Only pairs from the prior can check a posterior that is told nothing about them.
-        fair = validation[self._pairs.origins[validation] == Origin.PRIOR][:MOST_HELD_OUT]
+        most = min(MOST_HELD_OUT, max(200, self._pairs.rows_within(_MOST_HELD_OUT_ENTRIES)))
+        fair = validation[self._pairs.origins[validation] == Origin.PRIOR][:most]
         self._record = Record(
             held_out=self._pairs.take(fair) if len(fair) > 1 else None,
             training_hashes=row_hashes(self._pairs.theta(training)),
@@ -345,7 +311,8 @@ class Trainer:
         )
         if not posterior.prior.has_density:
             posterior.prior.names = posterior.names
-            if self._first_time("no prior"):
+            if "no prior" not in self._said:
+                self._said.add("no prior")
                 say(
                     "No prior was given, so the posterior holds an EmpiricalPrior made from the "
                     "training parameters, and its draws have no bounds."
@@ -355,5 +322,6 @@ class Trainer:
         if own:
             posterior.history = copy.deepcopy(self._history)
             posterior.record = copy.copy(self._record)
-            posterior.record.held_out_proposal = new and first
+            if new is not None and first is not None and not same_state(new, first):
+                posterior.record.held_out_proposal = first
         return posterior

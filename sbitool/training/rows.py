@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import torch
@@ -50,3 +52,43 @@ class TensorRows:
         for rows in chunks:
             batch = tuple(t.index_select(0, rows.to(t.device)) for t in self.tensors)
             yield self.prepare(*batch) if self.prepare else batch
+
+
+class StreamedRows:
+    """The rows in ``index``, from a source that is cheap to read only in whole chunks.
+
+    A pass takes the chunks in random order, about ``window`` rows at a time, and shuffles the rows
+    of each window. ``read`` gets ascending row numbers, and ``chunks`` is as for ``by_chunk``.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[Tensor], Batch],
+        index: Tensor,
+        chunks: Tensor,
+        window: int,
+        prepare: Callable[..., Batch],
+    ) -> None:
+        self.read, self.index, self.chunks = read, index.sort().values, chunks
+        self.window, self.prepare = window, prepare
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def batches(self, size: int, shuffle: bool) -> Iterator[Batch]:
+        order = by_chunk(self.index, self.chunks) if shuffle else self.index
+        # Windows of equal size and of whole batches, so that none is poorly mixed.
+        step = size * math.ceil(len(order) / math.ceil(len(order) / self.window) / size)
+        windows = order.tensor_split(list(range(step, len(order) - size + 1, step)))
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(self.read, windows[0].sort().values)
+            for following in (*windows[1:], None):
+                rows = TensorRows(*ahead.result(), prepare=self.prepare)
+                if following is not None:
+                    ahead = reader.submit(self.read, following.sort().values)
+                yield from rows.batches(size, shuffle)
+
+
+def by_chunk(index: Tensor, chunks: Tensor) -> Tensor:
+    """``index`` with its chunks in random order. ``chunks`` has each row's chunk's first row."""
+    return index[torch.randperm(len(chunks))[chunks[index]].argsort(stable=True)]
