@@ -100,4 +100,5 @@ class FlowMatchingEstimator(PosteriorEstimator):
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         z, prepared = batch[:2]
+        prepared = prepared if self.training else self.encoder.with_gaps(prepared)
         return self.density.loss(z, self.encoder(prepared))

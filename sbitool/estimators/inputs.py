@@ -11,6 +11,8 @@ from ..priors import Bijection
 from ..priors.part import normal_cdf
 
 _FLAT_FAMILIES = ("uniform", "loguniform", "integer")
+# Steep first layers find fine structure, such as a thin ring, before training would stall.
+_SHARPNESS = 3.0
 
 
 class ParameterFeatures(nn.Module):
@@ -55,8 +57,8 @@ class PointNetwork(Network):
     ) -> None:
         program = Program(context, size)
         # The context gets a layer of its own, so that a long one does not drown the points.
-        summary = program.linear("context", program.context, hidden, gain=0.5)
-        state = program.linear("points", program.z, hidden, skip=summary)
+        summary = program.linear("context", program.context, hidden, gain=_SHARPNESS)
+        state = program.linear("points", program.z, hidden, skip=summary, gain=_SHARPNESS)
         features = program.silu(residual_trunk(program, state, hidden, blocks))
         program.linear("head", features, outputs, gain=0)
         super().__init__(program, members=members)

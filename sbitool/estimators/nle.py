@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..nets.linear_start import LinearStart
+from ..priors import Bijection
 from ..training.rows import Batch
 from .base import Estimator
 from .densities import build_density, mixed, softened
@@ -15,12 +18,13 @@ from .inputs import ParameterFeatures
 from .spec import EstimatorSpec
 
 _CELL_POINTS = 8
+_MOST_ENTRIES = 512
 
 
 def check_spec(spec: EstimatorSpec) -> None:
     """Refuse what a density of x cannot have."""
-    if spec.embedding_net is not None or getattr(spec, "allow_missing", False):
-        asked = "allow_missing" if spec.embedding_net is None else "an embedding_net"
+    if spec.embedding_net not in (None, "none") or spec.allow_missing:
+        asked = "allow_missing" if spec.allow_missing else "an embedding_net"
         raise ValueError(
             f"NLE models every entry of x itself, so it does not support {asked}. "
             "Use NRE, which also takes trials=, or SNPE or FMPE."
@@ -59,9 +63,16 @@ class LikelihoodEstimator(Estimator):
     kind = "nle"
     gives_posterior = False
 
-    def __init__(self, spec: EstimatorSpec, *description: Any) -> None:
+    def __init__(
+        self, spec: EstimatorSpec, bijection: Bijection, x_shape: tuple[int, ...], *names: Any
+    ) -> None:
         check_spec(spec)
-        super().__init__(spec, *description)
+        if math.prod(x_shape) > _MOST_ENTRIES:
+            raise ValueError(
+                f"x has {math.prod(x_shape)} entries; NLE models them all, and supports at most "
+                f"{_MOST_ENTRIES}. Summarise x, or use NRE or SNPE, which take an embedding_net."
+            )
+        super().__init__(replace(spec, embedding_net="none"), bijection, x_shape, *names)
         self.size = self.encoder.size
         self.features, self.cells = ParameterFeatures(self.bijection), Cells(self.size)
         self.start = LinearStart(self.size, self.dim)

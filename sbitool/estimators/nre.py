@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -39,21 +40,31 @@ class RatioEstimator(Estimator):
             # A little noise keeps the fits regular where x gives a discrete parameter away.
             features = self.features(u, self.bijection)
             features = features + 0.3 * self.features.discrete * torch.randn_like(features)
-            prepared = self.encoder.prepare(x).flatten(1)
-            self.marginal.fit(features, prepared)
-            self.start.fit(features, prepared)
+            nothing = u[:, :0]
+            self.marginal.fit(features, nothing)
+            self.start.fit(features, self.encoder.prepare(x) if len(self.start.slope) else nothing)
 
     def prepare(self, theta: Tensor, x: Tensor) -> Batch:
         u = self.bijection.unconstrain(theta)[0]
         return self.features(u, self.bijection), self.encoder.prepare(x)
 
     def batch_loss(self, *batch: Tensor, atoms: int = 10) -> Tensor:
-        """Pick each x's own theta from among its neighbours' (Durkan et al. 2020)."""
+        """Pick each x's own theta from a group of the batch's (Durkan et al. 2020).
+
+        Any grouping is fair that looks at theta alone. Far atoms teach little once the posterior
+        is narrow, so half of them come from a group of near ones.
+        """
         features, prepared = batch
+        prepared = prepared if self.training else self.encoder.with_gaps(prepared)
         rows = torch.arange(len(features), device=features.device)
-        index = (rows[:, None] + rows[:atoms]) % len(rows)
+        far = min(atoms // 2 + 1, len(rows))
+        near, counted = _near_group(features, atoms - far + 1)
+        index = torch.cat([(rows[:, None] + rows[:far]) % len(rows), near], 1)
         logits = self._logits(features[index], self._embed(prepared))
-        return softened(-logits.log_softmax(-1)[..., 0], self.dim)
+        own = logits[..., :1]
+        others = logits[..., far:].masked_fill(~counted, -torch.inf)
+        losses = logits[..., :far].logsumexp(-1) + torch.cat([own, others], -1).logsumexp(-1)
+        return softened(losses - 2 * own[..., 0], self.dim)
 
     def _embed(self, prepared: Tensor) -> Tensor:
         return torch.cat([self.start.centre(prepared.flatten(1)), self.encoder(prepared)], -1)
@@ -71,3 +82,17 @@ class RatioEstimator(Estimator):
     def log_density(self, u: Tensor, context: Tensor) -> Tensor:
         # Each member has its own term in x, so only their logits can be averaged.
         return self._logits(self.features(u, self.bijection), context).mean(0)
+
+
+def _near_group(features: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The other rows of each row's group, ``(n, size - 1)``, and which of those places are filled.
+
+    The rows are cut into strips along one random direction, and into groups along another.
+    """
+    count, device = len(features), features.device
+    across, along = (features @ torch.randn(features.shape[1], 2, device=device)).T
+    per_strip = size * math.ceil(math.sqrt(count / size))
+    order = (across.argsort().argsort() // per_strip * count + along.argsort().argsort()).argsort()
+    place = order.argsort()[:, None]
+    places = place - place % size + (place + torch.arange(1, size, device=device)) % size
+    return order[places.clamp(max=count - 1)], places < count

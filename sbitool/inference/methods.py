@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._messages import check_choice
+from .._messages import check_choice, warn
 from .._tensors import Device
 from ..estimators import (
     Estimator,
@@ -24,7 +24,30 @@ from .snpe import SNPE
 from .trainer import Trainer
 
 
-class NLE(Trainer):
+class _LikelihoodTrainer(Trainer):
+    """What is learned here does not depend on how theta was drawn."""
+
+    def __init__(self, prior: Any, estimator: Any, device: Device, show_progress_bars: bool):
+        super().__init__(prior, estimator, device, show_progress_bars)
+        if not self._has_prior:
+            name = type(self).__name__
+            raise ValueError(
+                f"{name} needs a prior with a density, and got none. Pass it, as in {name}(prior), "
+                "or use SNPE, which can do without."
+            )
+
+    def _objective(
+        self, estimator: Estimator, split: tuple[Tensor, Tensor], atoms: int | None
+    ) -> tuple[Loss, Rows, Rows]:
+        if "dropped rows" in self._said:
+            warn(
+                f"Failed simulations bias {type(self).__name__} if they depend on theta: it cannot "
+                "learn that they fail, and may put mass there. SNPE and FMPE have no such bias."
+            )
+        return super()._objective(estimator, split, atoms)
+
+
+class NLE(_LikelihoodTrainer):
     """Learns the likelihood, and samples by MCMC. Pairs may come from any proposal.
 
     Args:
@@ -45,11 +68,10 @@ class NLE(Trainer):
         show_progress_bars: bool = True,
     ) -> None:
         super().__init__(prior, density_estimator, device, show_progress_bars)
-        _require_prior(self)
         check_spec(self._spec)
 
 
-class NRE(Trainer):
+class NRE(_LikelihoodTrainer):
     """Learns the likelihood up to a factor in x, and samples by MCMC. Any proposal will do.
 
     Args:
@@ -70,7 +92,6 @@ class NRE(Trainer):
         show_progress_bars: bool = True,
     ) -> None:
         super().__init__(prior, _network("classifier", classifier), device, show_progress_bars)
-        _require_prior(self)
 
     def _objective(
         self, estimator: Estimator, split: tuple[Tensor, Tensor], atoms: int | None
@@ -111,15 +132,6 @@ class FMPE(Trainer):
 
 
 METHODS: dict[str, type[Trainer]] = {"npe": SNPE, "nle": NLE, "nre": NRE, "fmpe": FMPE}
-
-
-def _require_prior(trainer: Trainer) -> None:
-    if trainer.prior is None or not trainer.prior.has_density:
-        name = type(trainer).__name__
-        raise ValueError(
-            f"{name} needs a prior with a density, and got none. Pass it, as in {name}(prior), "
-            "or use SNPE, which can do without."
-        )
 
 
 def _network(argument: str, value: Any) -> Any:

@@ -38,10 +38,13 @@ def _starts(given: Conditional, count: int) -> Tensor:
 def run_chains(
     given: Conditional, count: int, settings: McmcSettings, show_progress: bool
 ) -> tuple[Tensor, dict[str, Any]]:
-    """Chains of ``u`` as ``(steps, chains, m, d)`` with ``count`` draws or more, and their quality."""
+    """Chains of ``u`` as ``(steps, chains, m, d)`` with at least ``count`` draws, and diagnostics."""
     if len(given) >= _MANY_OBSERVATIONS and settings == McmcSettings():
         # The observations already fill each call, so more chains would only add to the warm-up.
         settings = replace(settings, num_chains=24, warmup_steps=40)
+    elif given.trials and settings == McmcSettings():
+        # Each step is dear here, and tempering has already settled the chains.
+        settings = replace(settings, warmup_steps=60)
     runs = []
     for part in given.split(_OBSERVATIONS_PER_RUN):
         chains = run_mcmc(
@@ -59,7 +62,7 @@ def run_chains(
 
 
 def log_integral(given: Conditional) -> Tensor:
-    """The log of each density's integral, ``(m,)``, by importance sampling from a fitted mixture."""
+    """The log of each density's integral, ``(m,)``, by importance sampling from a mixture."""
     count = max(2**13 // len(given), 2**9)
     rng = np.random.default_rng(draw_seed())
     mixture = fit_mixture(_starts(given, 250).transpose(0, 1).cpu().double().numpy(), rng)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 _SIZES = (1, 3, 10)  # the numbers of components that are tried
@@ -33,6 +35,17 @@ class Mixture:
         shares = np.exp(terms - top[:, None])
         total = shares.sum(1)
         return top + np.log(total), shares / total[:, None]
+
+    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Draws ``(m, count, d)``, and their normalised log-density ``(m, count)``."""
+        (targets, _, dim), half = self.means.shape, self.freedom / 2
+        part = choose(self.weights.repeat(count, 0), rng).reshape(targets, count)
+        index = np.arange(targets)[:, None], part
+        noise = (self.factors[index] @ rng.standard_normal((targets, count, dim, 1)))[..., 0]
+        points = self.means[index] + noise * np.sqrt(half / rng.gamma(half, size=(*part.shape, 1)))
+        constant = math.lgamma(half + dim / 2) - math.lgamma(half) - dim / 2 * math.log(math.pi)
+        log_q = self.evaluate(self.distances(points))[0] + half * math.log(self.freedom)
+        return points, log_q + constant
 
     def pooled_covariance(self) -> np.ndarray:
         """The covariance within a typical component, ``(m, d, d)``."""

@@ -118,8 +118,10 @@ class SliceChains:
                 fresh = offsets(starting, part, mixture.freedom, mixture.freedom)
                 tried[starting] = mixture.means[target[starting], part] + fresh
 
-            found = weigh(tried, self._score(tried.reshape(shape)).ravel())
-            active = done < steps
+            active, tried_scores = done < steps, np.full(shape[:2], -np.inf)
+            busy = active.reshape(shape[:2]).any(0)
+            tried_scores[:, busy] = self._score(tried.reshape(shape)[:, busy])
+            found = weigh(tried, tried_scores.ravel())
             accepted = active & (found[2] > level)
             moved = np.flatnonzero(accepted)
             for current, new in zip(state, found, strict=True):

@@ -1,0 +1,72 @@
+"""The network that tells which model made an observation."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..nets import ResidualMLP
+from ..nets.scaling import Scaler
+from ..training.rows import Batch
+from .encoder import Encoder
+
+_MEMBERS = 4
+_MOST_PAIRED_CHANNELS = 16
+
+
+class Moments(nn.Module):
+    """Means along the first axis of x: of each channel, and of products at lags 0 and 1.
+
+    For one-hot trials these are the counts of choices and of transitions, which a network that
+    reads entry by entry would need far more simulations to find.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.channels = Scaler(x.shape[2:])
+        self.channels.fit(x, logs=False)
+        moments = self._moments(x)
+        self.size, self.scaler = moments.shape[1], Scaler(moments.shape[1:])
+        self.scaler.fit(moments, logs=False)
+
+    def _moments(self, x: Tensor) -> Tensor:
+        steps = self.channels(x).reshape(*x.shape[:2], -1)
+        length, channels = steps.shape[1:]
+        means = steps.mean(1)
+        steps, parts = steps - means[:, None], [means]
+        for a, b in ((steps, steps), (steps[:, 1:], steps[:, :-1])):
+            products = a.mT @ b if channels <= _MOST_PAIRED_CHANNELS else (a * b).sum(1)
+            parts.append(products.flatten(1) / length)
+        return torch.cat(parts, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scaler(self._moments(x))
+
+
+class ModelClassifier(nn.Module):
+    """An ensemble on the ``encoder``'s features, on ``moments``, or on both."""
+
+    def __init__(self, models: int, encoder: Encoder | None, moments: Moments | None) -> None:
+        super().__init__()
+        self.encoder, self.moments = encoder, moments
+        size = sum(part.size for part in (encoder, moments) if part is not None)
+        self.net = ResidualMLP(size, models, hidden=32, members=_MEMBERS)
+
+    def prepare(self, x: Tensor) -> Batch:
+        entries = () if self.encoder is None else (self.encoder.prepare(x),)
+        return entries if self.moments is None else (*entries, self.moments(x))
+
+    def forward(self, first: Tensor, *rest: Tensor) -> Tensor:
+        """Each member's log-probabilities, ``(members, n, models)``, for prepared rows."""
+        first = first if self.encoder is None else self.encoder(first)
+        return self.net(torch.cat([first, *rest], 1)).log_softmax(-1)
+
+    def cross_entropy(self, one_hot: Tensor, *prepared: Tensor) -> Tensor:
+        return -(self(*prepared) * one_hot).sum(-1)
+
+    @torch.no_grad()
+    def probabilities(self, x: Tensor) -> Tensor:
+        blocks = x.split(max(1, 2**20 // math.prod(x.shape[1:])))
+        return torch.cat([self(*self.prepare(block)).exp().mean(0) for block in blocks])
