@@ -7,6 +7,7 @@ caller is inherited. The server ends its workers when its caller goes away, howe
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import pickle
 import signal
@@ -16,6 +17,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -114,11 +116,11 @@ class ForkServer:
 
 def serve(descriptor: int, with_torch: bool) -> None:
     """The server: fork a worker for each ``None`` received, and end one for each process id."""
-    from . import command, workers  # noqa: F401
-
+    for name in ("numpy.ma", "numpy.random", ".command", ".workers"):
+        import_module(name, __package__)
     if with_torch:
-        from .. import _tensors  # noqa: F401
-
+        import_module(".._tensors", __package__)
+    gc.freeze()  # or each worker's first collection would copy all of the server's memory
     control = Connection(descriptor)
     alive: set[int] = set()
     try:
