@@ -1,0 +1,34 @@
+"""A posterior's draws, in the form that ArviZ's functions take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_CHAINS, _DRAWS = 4, 1000
+
+
+def to_arviz(posterior: Any, x: Any = None) -> Any:
+    """About 4,000 draws at ``x``, with a variable per parameter, and the observation.
+
+    MCMC keeps its own chains, so that ArviZ's R-hat and ESS mean something. Independent draws
+    are cut into four.
+    """
+    try:
+        import arviz
+    except ImportError:
+        raise ImportError("to_arviz needs ArviZ: pip install 'sbitool[arviz]'.") from None
+    if taken := {"chain", "draw"} & set(posterior.names):
+        raise ValueError(
+            f"A parameter is named {taken.pop()!r}, which ArviZ keeps for itself. Rename it."
+        )
+    draws = posterior.sample((_CHAINS * _DRAWS,), x)
+    chains = posterior.last_chains
+    chains = draws.reshape(_DRAWS, _CHAINS, -1) if chains is None else chains
+    observed = posterior.default_x if x is None else posterior.estimator.encoder.observations(x)
+    groups = {
+        "posterior": dict(zip(posterior.names, chains.cpu().numpy().T.copy(), strict=True)),
+        "observed_data": {"x": observed[0].cpu().numpy().copy()},
+    }
+    # From version 1, ArviZ takes the groups as one dict and returns an xarray DataTree.
+    old = arviz.__version__.startswith("0.")
+    return arviz.from_dict(**groups) if old else arviz.from_dict(groups)
