@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._messages import Progress, SbiWarning
+from .._messages import Progress
 from .._tensors import as_tensor, to_device
 from .pairs import Data, Pairs, call_with, draw
 
@@ -60,8 +60,8 @@ class Block:
         values = self.values[: None if most_draws is None else 1 + most_draws]
         scores = None
         if hasattr(posterior, "log_prob_batched"):
-            with suppress(NotImplementedError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # a density need not be normalised to be ranked
+            # A density need not be normalised to be ranked, whatever its warnings say.
+            with suppress(NotImplementedError), warnings.catch_warnings(action="ignore"):
                 density = call_with(
                     posterior.log_prob_batched, values, self.x, norm_posterior=False
                 )
@@ -87,9 +87,8 @@ def blocks(posterior: Any, pairs: Pairs, num_draws: int, show: bool) -> Iterator
         for start in range(0, len(pairs), size):
             rows = slice(start, start + size)
             part = pairs.take(rows)
-            with warnings.catch_warnings():
-                # Among many simulations, some always lie far from the others.
-                warnings.simplefilter("ignore", SbiWarning)
+            # Among many simulations, some always lie far out and draw a warning.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
                 draws = draw(posterior, part.x, num_draws)
             if draws.shape[2] != part.theta.shape[1]:
                 raise ValueError(

@@ -28,8 +28,8 @@ _WIDTH, _SHIFT, _GAP, _CORRELATION = math.log(1.15), 0.2, 0.08, 0.25
 # Small errors in many parameters add up in the joint rank, so it gets twice the tolerance.
 _JOINT = 2.0
 _ADVICE = {
-    "narrow": "Its intervals claim too much. Train on more simulations, or use an ensemble.",
-    "wide": "Its intervals are safe but wasteful. Train for longer or on more simulations.",
+    "narrow": "Do not quote these intervals. Train on more simulations, or use an ensemble.",
+    "wide": "Train for longer or on more simulations; these intervals are safe but wasteful.",
     "shift": "Make sure that these pairs and the training pairs share one prior and simulator, "
     "then train on more simulations.",
     "shape": "Use a more flexible estimator, or train on more simulations.",

@@ -10,6 +10,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from .._messages import check_count
 from .._random import seeded
+from ..nets import ResidualMLP
+from ..training import FitSettings, TensorRows, fit
 from .blocks import blocks
 from .features import Scaler, as_table, pooled
 from .kernels import two_samples
@@ -38,9 +40,6 @@ def c2st(a: Any, b: Any, *, seed: int | None = None) -> Tensor:
     Returns:
         The held-out accuracy: 0.5 where the sets cannot be told apart, 1 where they always can.
     """
-    from ..nets import ResidualMLP
-    from ..training import FitSettings, TensorRows, fit
-
     a, b = two_samples(a, b, least=10)
     count, device = min(len(a), len(b)), a.device
     with seeded(seed, device):
@@ -94,9 +93,6 @@ def lc2st(
     Returns:
         ``statistic`` and ``p_value``, each ``(m,)``. A small p-value speaks against the posterior.
     """
-    from ..nets import ResidualMLP
-    from ..training import FitSettings, TensorRows, fit
-
     members = 1 + check_count("num_permutations", num_permutations)
     observed = getattr(posterior, "default_x", None) if observed is None else observed
     if observed is None:

@@ -25,7 +25,7 @@ _MOST_DRAWS = 100
 
 
 def forecast_scores(block: Block, prior_draws: Tensor) -> Tensor:
-    """The CRPS of the posterior and of ``(k, d)`` prior draws for each truth, ``(m, 2, d)``."""
+    """The CRPS and the width of the posterior, then of ``(k, d)`` prior draws, as ``(m, 4, d)``."""
     values = block.values[: 1 + _MOST_DRAWS]
     prior_draws = to_device(prior_draws, values.device).to(values.dtype)
     # Measured in the prior's quantiles, so that units and heavy tails do not matter.
@@ -38,20 +38,21 @@ def forecast_scores(block: Block, prior_draws: Tensor) -> Tensor:
 
     values = quantiles(values)
     picks = torch.randint(len(prior_draws), values[1:].shape[:2], device=values.device)
-    scores = [
-        (draws - values[0]).abs().mean(0)
-        - 0.5 * (draws - draws.roll(len(draws) // 2, 0)).abs().mean(0)
-        for draws in (values[1:], quantiles(prior_draws)[picks])
-    ]
+    scores = []
+    for draws in (values[1:], quantiles(prior_draws)[picks]):
+        width = 0.5 * (draws - draws.roll(len(draws) // 2, 0)).abs().mean(0)
+        scores += [(draws - values[0]).abs().mean(0) - width, width]
     return torch.stack(scores, dim=1)
 
 
 def judge_information(scores: np.ndarray, names: list[str]) -> Finding:
-    """Judge ``(n, 2, d)`` forecast scores."""
+    """Judge ``(n, 4, d)`` forecast scores."""
     from scipy import special
 
-    count, saved, baseline = len(scores), scores[:, 1] - scores[:, 0], scores[:, 1].mean(0)
-    gains = saved.mean(0) / np.where(baseline > 0, baseline, np.inf)
+    count, saved, means = len(scores), scores[:, 2] - scores[:, 0], scores.mean(0)
+    # The two gains agree under calibration. A network that learned nothing can earn a little of
+    # the first by a lucky slope, but it is then no narrower than the prior.
+    gains = ((means[2:] - means[:2]) / np.where(means[2:] > 0, means[2:], np.inf)).min(0)
     statistics = saved.mean(0) * math.sqrt(max(count - 1, 0)) / np.maximum(saved.std(0), 1e-12)
     p_values = np.minimum(1.0, len(names) * special.stdtr(max(count - 1, 1), -statistics))
     learned = (p_values < _CHANCE) & (gains >= _LEAST_GAIN) & (count >= 10)
@@ -65,10 +66,10 @@ def judge_information(scores: np.ndarray, names: list[str]) -> Finding:
         shares = listed((f"{min(gains[i], 0.99):.0%} for {names[i]}" for i in order), 8)
         summary = f"The data cut the prior's error by {shares}."
         if learned.all():
-            return Finding("pass", summary, "Every estimate owes something to the data.", evidence)
+            return Finding("pass", summary, "Nothing to do: every parameter was learned.", evidence)
         rest = listed((name for name in names if not parameters[name]["informed"]), 30)
         summary += f" They taught little or nothing about {rest}."
-        advice = "Where the data taught nothing, the estimate is only the prior: say so."
+        advice = "Report such estimates as the prior's, or add data that depend on them."
         return Finding("pass", summary, advice, evidence)
     if count < ENOUGH_PAIRS:
         summary = f"{count} pairs are too few to tell whether the data taught anything."
@@ -77,10 +78,10 @@ def judge_information(scores: np.ndarray, names: list[str]) -> Finding:
         "Make sure that each row of x was simulated from the same row of theta. "
         "Then try more simulations, or data that depend more on the parameters."
     )
-    if (p_values < _CHANCE).any():
+    if ((p_values < _CHANCE) & (gains >= 0.01)).any():
         summary = (
             f"The data taught little: they cut the prior's error by {gains.max():.0%} at most."
         )
         return Finding("warn", summary, advice, evidence)
-    summary = "The data taught nothing: the posterior predicts no parameter better than the prior."
+    summary = "The data taught nothing: for no parameter is the posterior better than the prior."
     return Finding("fail", summary, advice, evidence)

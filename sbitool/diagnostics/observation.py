@@ -64,7 +64,7 @@ def judge_observation(
             "The observation looks" if len(rows) == 1 else f"The {len(rows)} observations look"
         )
         summary = f"{subject} like the simulator's output, judged by {count} simulations."
-        return Finding("pass", summary, "The posterior is used on data that it knows.", evidence)
+        return Finding("pass", summary, "Nothing to do: training saw such data.", evidence)
 
     flagged = np.flatnonzero(far if far.any() else unusual)
     row = flagged[entries[flagged].max(1).argmax()]

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._messages import warn
 from .._tensors import as_floats, as_tensor, as_theta, column_names, to_device
+from ..estimators.encoder import Encoder
+from ..estimators.rows import is_ragged
+from ..priors import as_prior
 
 # One tensor, or a list of tensors where the rows differ in length.
 Data = Tensor | list[Tensor]
@@ -99,7 +101,7 @@ def _as_pairs(
     named = getattr(getattr(posterior, "prior", None), "named", True)
     theta = as_theta(theta, len(names) if names else None, names if named else None).detach()
     x = _as_data(posterior, x, "x", x_names)
-    if isinstance(x, Tensor) and x.ndim < 2 and getattr(posterior, "x_shape", None) != ():
+    if isinstance(x, Tensor) and x.ndim < 2:
         x = x.reshape(-1, 1)
     if len(x) != len(theta) or not len(theta):
         raise ValueError(
@@ -110,10 +112,10 @@ def _as_pairs(
 
 
 def _as_data(posterior: Any, value: Any, what: str, names: list[str] | None) -> Data:
-    if isinstance(value, list | tuple) and len({np.shape(row)[:1] for row in value}) > 1:
+    if is_ragged(value):
         return [as_tensor(row, what).detach() for row in value]
     x = as_tensor(value, what, names).detach()
-    if hasattr(posterior, "held_out"):
+    if _encoder_of(posterior):
         return x
     # Other toolkits convert nothing: they want float32, on their own device.
     if x.dtype == torch.float64 and not isinstance(value, Tensor):
@@ -127,11 +129,17 @@ def _as_data(posterior: Any, value: Any, what: str, names: list[str] | None) -> 
 
 def prepare_observed(posterior: Any, observed: Any, pairs: Pairs) -> Data:
     """One observation or many, as rows like those of ``pairs.x``."""
+    if encoder := _encoder_of(posterior):
+        return encoder.observations(observed)
     rows = _as_data(posterior, observed, "observed", pairs.x_names)
     event = tuple(pairs.x[0].shape)
     if isinstance(rows, Tensor):
-        given, one_number = tuple(rows.shape), event in ((), (1,))
-        if one_number and rows.numel() == len(torch.atleast_1d(rows)):
+        given = tuple(rows.shape)
+        if (
+            event == (1,)
+            and not isinstance(pairs.x, list)
+            and rows.numel() == len(torch.atleast_1d(rows))
+        ):
             rows = rows.reshape(-1, *event)
         elif rows.ndim == len(event):
             rows = rows[None]
@@ -141,20 +149,27 @@ def prepare_observed(posterior: Any, observed: Any, pairs: Pairs) -> Data:
                 f"observed has shape {given}; expected {event}, as each simulation has, "
                 "or several such rows."
             )
-        if isinstance(pairs.x, Tensor) and not hasattr(posterior, "held_out"):
+        if isinstance(pairs.x, Tensor):
             rows = rows.to(pairs.x.dtype) if pairs.x.is_floating_point() else rows
     unusable = (~_usable_rows(posterior, rows)).nonzero()
     if len(unusable):
         raise ValueError(
             f"Row {int(unusable[0])} of observed has NaN or infinite entries; expected finite "
-            "numbers. For entries that were not observed, train with allow_missing=True."
+            "numbers, as this posterior takes no missing entries."
         )
     return rows
 
 
 def has_free_length(posterior: Any, x: Data) -> bool:
     """Whether rows may differ in length, as sets and sequences do."""
-    return isinstance(x, list) or bool(getattr(posterior, "free_length", False))
+    encoder = _encoder_of(posterior)
+    return encoder.spec.free_length if encoder else isinstance(x, list)
+
+
+def _encoder_of(posterior: Any) -> Encoder | None:
+    """What reads x for one of this package's posteriors."""
+    encoder = getattr(getattr(posterior, "estimator", None), "encoder", None)
+    return encoder if isinstance(encoder, Encoder) else None
 
 
 def _usable_rows(posterior: Any, x: Data) -> Tensor:
@@ -192,10 +207,20 @@ def _prior_of(posterior: Any) -> Any:
 
 
 def _as_density(value: Any) -> Any:
-    from ..priors import as_prior
-
     is_proposal = getattr(value, "is_proposal", False) or hasattr(value, "sample_batched")
     return value if is_proposal else as_prior(value)
+
+
+def samples_slowly(posterior: Any) -> bool:
+    """Whether each draw costs many passes of a network or of a likelihood."""
+    made = posterior.describe() if hasattr(posterior, "describe") else {}
+    words = f"{type(posterior).__name__} {getattr(posterior, 'sample_with', '')}".lower()
+    return (
+        made.get("sampler", "direct") != "direct"
+        or getattr(getattr(posterior, "target", None), "log_likelihood", None) is not None
+        or made.get("method") == "fmpe"
+        or any(word in words for word in ("mcmc", "importance", "rejection", "vectorfield"))
+    )
 
 
 def call_with(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

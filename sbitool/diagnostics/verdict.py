@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -10,16 +11,18 @@ import torch
 from torch import Tensor
 
 from .._random import draw_seed, seeded
+from ..posteriors import Posterior
+from ..samplers import McmcSettings
 from .blocks import blocks
 from .calibration import correlation_errors, judge_calibration
 from .findings import Finding, Report
 from .information import forecast_scores, judge_information
 from .observation import judge_observation
-from .pairs import Pairs, has_free_length, prepare_observed, prepare_pairs, take
+from .pairs import Pairs, has_free_length, prepare_observed, prepare_pairs, samples_slowly, take
 from .ranks import as_curve, device_of
 
 # The most pairs, and the draws for each. More pairs would only find faults too small to matter.
-_BUDGET, _SLOW_BUDGET = (4000, 250), (300, 100)
+_BUDGET, _SLOW_BUDGET = (4000, 250), (300, 200)
 _DRAWS_WITH_DENSITY = 100
 _EXAMPLES = 200
 
@@ -56,13 +59,13 @@ def check(
         observed = getattr(posterior, "default_x", None) if observed is None else observed
         observed = None if observed is None else prepare_observed(posterior, observed, pairs)
         notes, simulations = pairs.notes, pairs.x
-        most_pairs, num_draws = _SLOW_BUDGET if _samples_slowly(posterior) else _BUDGET
+        most_pairs, num_draws = _SLOW_BUDGET if samples_slowly(posterior) else _BUDGET
         if len(pairs) > most_pairs:
             notes.append(f"To bound the work, {most_pairs} of the {len(pairs)} pairs were ranked.")
         if pairs.proposal is not None:
             notes.append("The pairs came from a proposal, so the verdict holds only near it.")
         ranked = pairs.take(torch.randperm(len(pairs))[:most_pairs].sort().values)
-        measured, examples = _measure(posterior, ranked, num_draws, show_progress_bars)
+        measured, examples = _measure(lightened(posterior), ranked, num_draws, show_progress_bars)
         page_seed = draw_seed()
 
     host = {key: value.cpu().double().numpy() for key, value in measured.items()}
@@ -101,10 +104,13 @@ def check(
     )
 
 
-def _samples_slowly(posterior: Any) -> bool:
-    """Whether each draw costs many network passes. ``sbi`` says so in the class's name."""
-    method = getattr(posterior, "sample_with", None) or type(posterior).__name__
-    return any(word in str(method).lower() for word in ("mcmc", "importance", "rejection"))
+def lightened(posterior: Any) -> Any:
+    """Our MCMC defaults suit one observation. For hundreds, use a copy with a few slice chains."""
+    if not isinstance(posterior, Posterior) or posterior.mcmc is None:
+        return posterior
+    light = copy.copy(posterior)
+    light.mcmc = McmcSettings("slice", num_chains=16, warmup_steps=100)
+    return light
 
 
 def _measure(

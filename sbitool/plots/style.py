@@ -75,7 +75,7 @@ def panels(rows: int, columns: int, size: tuple[float, float], **more: Any) -> t
 
 def panel_per_parameter(dim: int, height: float) -> tuple[Figure, np.ndarray]:
     """``dim`` panels in rows of even length, as a flat array."""
-    rows = math.ceil(dim / (4 if dim <= 16 else 6))
+    rows = math.ceil(dim / (3 if dim <= 9 else 5))
     columns = math.ceil(dim / rows)
     figure, axes = panels(rows, columns, (max(2.3 * columns, 3.2), height * rows + 0.3))
     for spare in axes.flat[dim:]:
@@ -93,7 +93,7 @@ def value_axis(axis: Axis, name: str, limits: Any, whole: bool = False) -> None:
     from matplotlib.ticker import MaxNLocator
 
     (low, high), offset = limits, 0.0
-    if high - low < 1e-3 * abs(low):
+    if high - low < 1e-4 * abs(low):
         step = 10.0 ** math.ceil(math.log10(high - low))
         offset = round((low + high) / 2 / step) * step
         name = f"{name} {'−' if offset > 0 else '+'} {abs(offset):.14g}"

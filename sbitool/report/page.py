@@ -21,7 +21,7 @@ from .. import __version__, plots
 from .._messages import SbiWarning
 from .._random import seeded
 from ..diagnostics.findings import Report
-from ..diagnostics.pairs import draw, take
+from ..diagnostics.pairs import draw, samples_slowly, take
 from ..diagnostics.ranks import device_of
 
 _HEADLINES = {
@@ -30,7 +30,7 @@ _HEADLINES = {
     "fail": "Do not rely on this posterior yet.",
 }
 _MOST_OBSERVATIONS, _MOST_IN_PAIRPLOT, _MOST_PANELS = 5, 8, 30
-_DRAWS = 4000
+_DRAWS, _SLOW_DRAWS = 10_000, 2000
 _DPI = 130
 
 
@@ -61,15 +61,16 @@ def _draws_at_observed(report: Report) -> list[np.ndarray]:
     """Finite ``(n, d)`` draws for each of the first few observations."""
     if report.observed is None:
         return []
+    count = _SLOW_DRAWS if samples_slowly(report.posterior) else _DRAWS
     with seeded(report.seed, device_of(report.posterior)):
-        draws = draw(report.posterior, take(report.observed, slice(_MOST_OBSERVATIONS)), _DRAWS)
+        draws = draw(report.posterior, take(report.observed, slice(_MOST_OBSERVATIONS)), count)
     tables = draws.cpu().double().numpy().swapaxes(0, 1)
     return list(tables) if np.isfinite(tables).all() else []
 
 
 def _estimate(draws: np.ndarray) -> list[str]:
-    """The mean, sd, median and 95% interval, each to the third digit of the sd."""
-    values = [draws.mean(), draws.std(), *np.quantile(draws, [0.5, 0.025, 0.975])]
+    """The mean, sd and 95% interval, each to the third digit of the sd."""
+    values = [draws.mean(), draws.std(), *np.quantile(draws, [0.025, 0.975])]
     if values[1] <= 1e-14 * abs(values[0]):
         return [f"{value:.7g}" for value in (values[2], 0, *values[2:])]
     last = math.floor(math.log10(values[1])) - 2
@@ -115,9 +116,13 @@ def _figures(report: Report, draws: list[np.ndarray]) -> Iterator[tuple[str, str
             which = "The observation" if len(observed) == 1 else f"Observation {rows[0]}"
             caption = f"{which} against the simulations that the check used, before any fitting."
             yield "Observation", caption, plots.predictive_plot(simulations, observed[rows[0]])[0]
-    history = getattr(report.posterior, "history", None)
-    if isinstance(history, list) and any(entry.get("validation_loss") for entry in history):
+    if history := _history(report):
         yield "Training", "The loss in each epoch.", plots.loss_plot(history)[0]
+
+
+def _history(report: Report) -> list[dict[str, Any]]:
+    rounds = getattr(report.posterior, "history", None) or []
+    return [entry for entry in rounds if isinstance(entry, dict) and entry.get("validation_loss")]
 
 
 def _picture(title: str, caption: str, figure: Any) -> dict[str, Any]:
@@ -135,7 +140,8 @@ def _details(report: Report) -> dict[str, Any]:
     described = posterior.describe() if hasattr(posterior, "describe") else {}
     return {
         "posterior": type(posterior).__name__,
-        **(described if isinstance(described, Mapping) else {}),
+        **{key: value for key, value in described.items() if key != "kind"},
+        "simulations": _history(report)[-1].get("num_simulations") if _history(report) else None,
         "pairs checked": report.coverage.num_pairs,
         "device": device_of(posterior),
         "versions": {

@@ -89,7 +89,9 @@ def test_the_prior_is_calibrated_but_never_informative():
     assert set(verdicts(ThePrior(), "information", count=30)) == {"warn"}
 
 
-def test_narrowness_alone_is_no_information():
+def test_neither_narrowness_nor_a_lucky_slope_alone_is_information():
+    leaning = Posterior(lambda shape, x: 0.1 * x + torch.randn(*shape, *x.shape))
+    assert check(leaning, *pairs())["information"].verdict != "pass"
     stubborn = Posterior(lambda shape, x: 0.1 * torch.randn(*shape, *x.shape))
     assert check(stubborn, *pairs())["information"].verdict == "fail"
 
@@ -191,7 +193,7 @@ def test_mcmc_posteriors_get_bounded_work():
         return SHRINK * x + SD * torch.randn(*shape, *x.shape)
 
     assert check(Posterior(sample, sample_with="mcmc"), *pairs(5000)).verdict == "pass"
-    assert sum(asked) <= 30_000
+    assert sum(asked) <= 60_000
 
 
 def test_tables_are_matched_by_name():

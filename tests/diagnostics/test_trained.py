@@ -1,0 +1,91 @@
+"""``check`` on this package's own posteriors."""
+
+import pandas as pd
+import pytest
+import torch
+
+from sbitool import SNPE, Prior, SbiWarning, check, load, posterior_nn
+from tests.diagnostics.gaussian import pairs
+
+
+@pytest.fixture(scope="module")
+def training():
+    torch.manual_seed(1)  # the tests themselves start from 0, and need other pairs
+    return pairs(2000, 2)
+
+
+@pytest.fixture(scope="module")
+def trainer(training):
+    prior = Prior({"rate": "normal(0, 1)", "gain": "normal(0, 1)"})
+    inference = SNPE(prior, show_progress_bars=False).append_simulations(*training)
+    inference.train(seed=0)
+    return inference
+
+
+def test_a_good_network_passes_on_fresh_pairs(trainer, recwarn):
+    theta, x = pairs(500, 2)
+    table = pd.DataFrame({"gain": theta[:, 1], "rate": theta[:, 0]})
+    report = check(trainer.build_posterior(), table, x.numpy(), observed=[0.5, 0.5])
+    assert report.verdict == "pass" and report.names == ["rate", "gain"]
+    assert not report.notes and not recwarn
+
+
+def test_without_pairs_it_uses_the_validation_pairs_and_the_default_observation(trainer, tmp_path):
+    posterior = trainer.build_posterior().set_default_x([50.0, 0.0])
+    report = check(posterior)
+    assert report["calibration"].verdict == "pass" and report["observation"].verdict == "fail"
+    report.save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "early stopping saw" in page and "<dt>simulations</dt><dd>2000" in page
+    posterior.save(tmp_path / "posterior.safetensors")
+    with pytest.raises(ValueError, match="no validation pairs"):
+        check(load(tmp_path / "posterior.safetensors"))
+
+
+def test_rows_that_trained_the_posterior_get_a_warning_and_no_pass(trainer, training):
+    with pytest.warns(SbiWarning, match="trained the posterior"):
+        report = check(trainer.build_posterior(), *(part[:300].double() for part in training))
+    assert report["calibration"].verdict == "warn"
+
+
+def test_a_local_check_with_a_posterior_as_the_proposal(trainer):
+    proposal = trainer.build_posterior().set_default_x([1.0, 1.0])
+    theta = proposal.sample((300,))
+    x = theta + 0.5 * torch.randn_like(theta)
+    assert check(trainer.build_posterior(), theta, x).verdict == "fail"
+    assert check(trainer.build_posterior(), theta, x, proposal=proposal).verdict == "pass"
+
+
+def test_an_mcmc_posterior_is_checked_and_keeps_its_settings(trainer):
+    posterior = trainer.build_posterior(sample_with="mcmc", mcmc_method="nuts")
+    report = check(posterior, *pairs(30, 2))
+    assert report["information"].verdict == "pass" and posterior.mcmc.method == "nuts"
+
+
+def test_on_a_device_the_numbers_are_the_cpus(trainer, device):
+    theta, x = pairs(100, 2)
+    here = check(trainer.build_posterior(), theta, x, seed=0)
+    there = check(trainer.build_posterior().to(device), theta.double(), x.to(device), seed=0)
+    assert there.ranks.device == device
+    assert (there.ranks.cpu() - here.ranks).abs().mean() < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*epoch")
+@pytest.mark.parametrize("kind", ["set", "gaps"])
+def test_data_of_unequal_length_or_with_gaps(kind, tmp_path):
+    def simulate(theta):
+        x = theta[:, None] + 0.5 * torch.randn(len(theta), 6, 1)
+        if kind == "set":
+            return [row[: 3 + index % 4] for index, row in enumerate(x)]
+        return x[..., 0].where(torch.rand(len(x), 6) > torch.linspace(0, 0.5, 6), torch.nan)
+
+    net = posterior_nn(embedding_net="set") if kind == "set" else posterior_nn(allow_missing=True)
+    theta, fresh = torch.randn(600, 1), torch.randn(100, 1)
+    inference = SNPE(["normal(0, 1)"], net, show_progress_bars=False)
+    inference.append_simulations(theta, simulate(theta)).train(max_num_epochs=15, seed=0)
+    posterior, observed = inference.build_posterior(), simulate(torch.zeros(2, 1))
+    assert check(posterior, observed=observed[0])["observation"].verdict == "pass"
+    report = check(posterior, fresh, simulate(fresh), observed=[observed[0], 100 + observed[1]])
+    assert report["information"].verdict == "pass" and not report.notes
+    assert report["observation"].numbers["far_rows"] == [1]
+    report.save(tmp_path / "report.html")
