@@ -139,7 +139,7 @@ def read_observations(
         values = values[:, 1:]  # a column beside its day or bin number
     column = values.shape[1:] == (1,) and len(values) > 1 and size != 1
     try:
-        if column and names and table.labels is not None and table.labels.dtype == object:
+        if column and names and table.labels is not None and table.labels.dtype.kind == "O":
             values = values[find_columns([str(label) for label in table.labels], names)]
         values = as_observations(values, shape)
     except ValueError as error:
@@ -228,7 +228,7 @@ def _drop_parameters(x: Table, theta: Table, same_file: bool) -> None:
 
 
 def _same_rows_in_another_order(first: np.ndarray | None, second: np.ndarray | None) -> bool:
-    if first is None or second is None or np.array_equal(first, second):
+    if first is None or second is None:
         return False
-    labels = set(first.tolist())
-    return len(labels) == len(first) and labels == set(second.tolist())
+    ours, theirs = first.tolist(), second.tolist()
+    return ours != theirs and len(set(ours)) == len(ours) and set(ours) == set(theirs)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import codecs
 import csv
 import io
+import mmap
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +33,14 @@ _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 
 def read_text(path: Path, wanted: Sequence[str] | None, size: int | None) -> Table:
     """The ``wanted`` columns, or all that hold numbers. A file with no header gives all."""
-    data = as_utf8(path.read_bytes())
+    large = path.stat().st_size > FAST_ABOVE_BYTES
     try:
-        layout = find_layout(_lines(data), wanted, size)
-        named = layout.header and not all(name.isdigit() or not name for name in layout.header)
-        picked = find_columns(layout.header or [], wanted) if wanted and named else None
-        fast = _read_regular(data, layout, picked) if len(data) > FAST_ABOVE_BYTES else None
-        columns, gaps = fast or _read_cell_by_cell(data, layout, picked)
+        with _opened(path, in_place=large) as (data, lines):
+            layout = find_layout(lines, wanted, size)
+            named = layout.header and not all(name.isdigit() or not name for name in layout.header)
+            picked = find_columns(layout.header or [], wanted) if wanted and named else None
+            fast = _read_regular(path, data, layout, picked) if large else None
+            columns, gaps = fast or _read_cell_by_cell(as_utf8(data[:]), layout, picked)
     except csv.Error as error:
         raise ValueError(
             f"a quotation mark is not closed, or a cell is too long ({error})."
@@ -62,32 +65,51 @@ def as_utf8(data: bytes) -> bytes:
     return data
 
 
+@contextmanager
+def _opened(path: Path, in_place: bool) -> Iterator[tuple[bytes | mmap.mmap, Iterable[str]]]:
+    """The file as UTF-8 bytes and as lines. One that is UTF-8 already need not be copied."""
+    with path.open("rb") as file:
+        head = file.read(2**16).removeprefix(codecs.BOM_UTF8).rpartition(b"\n")[0]
+        if in_place and head and b"\0" not in head and as_utf8(head) == head:
+            with (
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+                path.open(encoding="utf-8-sig", errors="replace") as lines,
+            ):
+                yield mapped, lines
+            return
+    data = as_utf8(path.read_bytes())
+    yield data, _lines(data)
+
+
 def _lines(data: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8")
 
 
 def _read_regular(
-    data: bytes, layout: Layout, picked: list[int] | None
-) -> tuple[list[np.ndarray], list[int]] | None:
+    path: Path, data: bytes | mmap.mmap, layout: Layout, picked: list[int] | None
+) -> tuple[list[Any], list[int]] | None:
     """The columns as pandas reads them, or None if it may have misread any."""
     import pandas as pd
 
     spaced = layout.separator == " "
     top = re.compile(rb"(?:[^\r\n]*(?:\r\n|\r|\n)){%d}" % (layout.first_line - 1)).match(data)
     start = top.end() if top else 0
-    source = io.BytesIO(data)
-    source.seek(start)
-    options: dict[str, Any] = {}
+    if data.find(b"\0") >= 0:
+        return None
+    # pandas reads a path on several threads, but counts lines its own way after a stray quote.
+    countable = not any(line.count(b'"') % 2 for line in data[:start].splitlines())
+    by_path = isinstance(data, mmap.mmap) and countable
+    options: dict[str, Any] = {"skiprows": layout.first_line - 1} if by_path else {}
     if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1):
         options["float_precision"] = "round_trip"  # the older default drops digits
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
-                source,
+                path if by_path else io.BytesIO(data[start:]),
                 sep=r"\s+" if spaced else layout.separator,
                 decimal=layout.decimal,
                 header=None,
-                skipinitialspace=True,
+                skipinitialspace=b" " in data[start : start + 2**16],
                 keep_default_na=False,
                 na_values=MISSING_SPELLINGS + ([] if spaced else [""]),
                 **options,
@@ -96,7 +118,8 @@ def _read_regular(
         return None
     if frame.shape[1] != len(layout.numeric):
         return None
-    columns = [frame[j].to_numpy() for j in frame]
+    # Text stays in pandas' own form: a million Python strings would take longer than the rest.
+    columns = [frame[j].array if frame[j].dtype.kind == "O" else frame[j].to_numpy() for j in frame]
     needed = picked or [j for j, numeric in enumerate(layout.numeric) if numeric]
     if any(columns[j].dtype.kind not in "biuf" for j in needed):
         return None
@@ -108,19 +131,26 @@ def _read_regular(
         return None
     if spaced or not last.isna().any():
         return columns, []
-    if data.count(layout.separator.encode(), start) != frame.size - len(frame):
+    if _count(data, layout.separator, start) != frame.size - len(frame):
         return None
-    empty = np.flatnonzero(frame.isna().all(axis=1))
+    blank = frame.isna().to_numpy().all(axis=1)
+    empty = np.flatnonzero(blank)
     bare = len(_BARE_SEPARATORS.findall(data, max(start - 1, 0))) if len(empty) else 0
     if not bare:
         return columns, []
     gaps = (empty - np.arange(len(empty))).tolist()
-    return ([np.delete(column, empty) for column in columns], gaps) if bare == len(gaps) else None
+    return ([column[~blank] for column in columns], gaps) if bare == len(gaps) else None
+
+
+def _count(data: bytes | mmap.mmap, character: str, start: int) -> int:
+    step = 2**18
+    blocks = (np.frombuffer(data[i : i + step], np.uint8) for i in range(start, len(data), step))
+    return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
 
 
 def _read_cell_by_cell(
     data: bytes, layout: Layout, picked: list[int] | None
-) -> tuple[list[np.ndarray], list[int]]:
+) -> tuple[list[Any], list[int]]:
     rows, gaps = _body(data, layout)
     columns = []
     for j, numeric in enumerate(layout.numeric):
@@ -188,13 +218,13 @@ def _is_footnote(row: Row, layout: Layout) -> bool:
 
 
 def _assemble(
-    columns: list[np.ndarray], layout: Layout, picked: list[int] | None, gaps: list[int]
+    columns: list[Any], layout: Layout, picked: list[int] | None, gaps: list[int]
 ) -> Table:
     header = layout.header
     index, text = [], []
     numbers: list[int] = []
     for j, column in enumerate(columns):
-        if column.dtype == object:
+        if column.dtype.kind == "O":
             text.append(j)
         elif header and not numbers and j not in (picked or ()) and _is_index(header[j], column):
             index.append(j)
@@ -207,7 +237,8 @@ def _assemble(
     kept = picked or numbers
     if not kept:
         raise ValueError("it holds no column of numbers.")
-    values = np.empty((len(columns[0]), len(kept)), order="F")
+    # NumPy would ask for huge pages, which can take longer to get than the file takes to parse.
+    values = np.frombuffer(bytearray(8 * len(kept) * len(columns[0]))).reshape(len(kept), -1).T
     for position, j in enumerate(kept):
         values[:, position] = columns[j]
     labels = next((columns[j] for j in text + index if j <= min(numbers, default=0)), None)
