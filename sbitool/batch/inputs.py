@@ -1,0 +1,216 @@
+"""What a config points at: its pairs, its observations and its simulator."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._messages import check_choice, listed, say
+from ..files.reading import as_observations, read_observations, read_pairs
+from ..files.table import find_columns
+from .config import about
+from .schema import Config, Simulator
+
+# A larger store is streamed from disk.
+MOST_BYTES_IN_MEMORY = 2**30
+
+
+@dataclass
+class Pairs:
+    """Simulations in memory, or a store too large for that with only its first rows here."""
+
+    theta: np.ndarray
+    x: np.ndarray
+    names: list[str] | None
+    x_names: list[str] | None = None
+    prior: Any = None
+    store: Path | None = None
+
+    def named(self, rows: Any) -> tuple[Any, Any]:
+        """Some rows, as DataFrames where the columns have names."""
+        import pandas as pd
+
+        theta, x = self.theta[rows], self.x[rows]
+        return (
+            pd.DataFrame(theta, columns=self.names, copy=False) if self.names else theta,
+            pd.DataFrame(x, columns=self.x_names, copy=False) if self.x_names else x,
+        )
+
+
+def read_data(config: Config) -> Pairs:
+    data = config.data
+    assert data is not None
+    if data.store:
+        with about("data.store"):
+            return read_store(Path(data.store), config.prior)
+    assert data.theta and data.x
+    names = list(config.prior) if config.prior else None
+    with about("data"):
+        theta, x = read_pairs(data.theta, data.x, data.theta_columns or names, data.x_columns)
+    for table in theta, x:
+        if table.names and (len(set(table.names)) < len(table.names) or "" in table.names):
+            table.names = None
+    names = names or data.theta_columns or theta.names
+    skipped = f" Skipped as text: {listed(x.skipped)}." if x.skipped and not data.x_columns else ""
+    say(
+        f"Read {len(x.values):,} pairs. theta: {listed(names or [theta.values.shape[1:]])}. "
+        f"x: {listed(x.names or [f'shape {x.values.shape[1:]}'])}.{skipped}"
+    )
+    return Pairs(theta.values, x.values, names, x.names, config.prior)
+
+
+def read_store(path: Path, prior: dict[str, str] | None) -> Pairs:
+    """The finished rows of a store, with the prior that it records unless one is given."""
+    from ..simulation import Store
+
+    store = Store(path)
+    if store.x_shape is None:
+        raise ValueError(f"the store {path} holds no finished simulation yet.")
+    if not store.record["proposal"]["is_prior"]:
+        raise ValueError(
+            f"the store {path} was drawn from a posterior; expected pairs from the prior. "
+            "In Python, append them with proposal=."
+        )
+    streamed = len(store) * np.prod(store.x_shape) * store.x_dtype.itemsize > MOST_BYTES_IN_MEMORY
+    theta, x = (part.numpy() for part in store.read(0, 1 if streamed else None))
+    names = list(prior) if prior else store.names
+    unnamed = store.names == [f"theta_{j}" for j in range(len(names))]
+    order = list(range(len(names))) if unnamed else find_columns(store.names, names)
+    if streamed and order != list(range(len(store.names))):
+        raise ValueError(f"expected a prior for {listed(store.names)}, in that order.")
+    x = x.reshape(len(x), *(store.x_shape or (1,)))
+    return Pairs(
+        theta[:, order], x, names, None, prior or store.prior(), path if streamed else None
+    )
+
+
+def read_observed(
+    config: Config, shape: Sequence[int] | None = None, names: Sequence[str] | None = None
+) -> np.ndarray | None:
+    """The observations, ``(m, *shape)``."""
+    if config.observed is None:
+        return None
+    with about("observed"):
+        if isinstance(config.observed, str):
+            observed = read_observations(config.observed, shape, names).values
+        else:
+            try:
+                observed = np.atleast_1d(np.array(config.observed, dtype=float))
+            except (ValueError, TypeError):
+                observed = np.empty(0)
+            if not observed.size:
+                raise ValueError("expected a file, a list of numbers, or such lists of one length.")
+            observed = as_observations(observed, shape)
+        faulty = np.isinf(observed) if config.estimator.allow_missing else ~np.isfinite(observed)
+        if rows := np.flatnonzero(faulty.reshape(len(faulty), -1).any(axis=1)).tolist():
+            raise ValueError(
+                f"observation {listed(rows)} (counted from 0) has an empty, NaN or infinite "
+                "entry. For entries that were not observed, set estimator.allow_missing."
+            )
+    return observed
+
+
+@contextmanager
+def open_simulator(config: Config) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The simulator, in its own directory, and the arguments that say where it runs."""
+    from ..simulation import CommandSimulator
+    from ..simulation import Simulator as FunctionSimulator
+
+    section = config.simulator
+    assert section is not None and section.directory
+    options = section.model_dump(
+        exclude={"function", "command", "directory", "budget"}, exclude_none=True
+    )
+    with ExitStack() as stack:
+        stack.enter_context(chdir(section.directory))
+        simulator: Any
+        if section.command:
+            simulator = CommandSimulator(section.command, **options)
+        else:
+            with about("simulator.function"):
+                simulator = FunctionSimulator(stack.enter_context(_function(section)), **options)
+        client = stack.enter_context(_connect(config.scheduler)) if config.scheduler else None
+        yield simulator, {"num_workers": config.workers, "client": client}
+
+
+@contextmanager
+def _function(section: Simulator) -> Iterator[Any]:
+    """Import the user's code for one run. The next config may have a model.py of its own."""
+    import cloudpickle
+
+    source, _, name = str(section.function).rpartition(":")
+    folder = Path(source).parent if source.endswith(".py") else Path(str(section.directory))
+    earlier = set(sys.modules)
+
+    def own_modules() -> dict[str, Any]:
+        new = {key: sys.modules[key] for key in set(sys.modules) - earlier}
+        files = {key: Path(getattr(new[key], "__file__", None) or "") for key in new}
+        return {
+            key: new[key]
+            for key, file in files.items()
+            if file.suffix == ".py" and folder in file.parents and "site-packages" not in file.parts
+            if key.partition(".")[0] not in earlier
+        }
+
+    sys.path.insert(0, str(folder))
+    shipped: list[Any] = []
+    try:
+        module = _import(source)
+        # Workers on other machines get this code by value, so they need no shared disk.
+        shipped += own_modules().values()
+        for own in shipped:
+            cloudpickle.register_pickle_by_value(own)
+        functions = [
+            key for key, value in vars(module).items() if callable(value) and key[0] != "_"
+        ]
+        if not callable(getattr(module, name, None)):
+            check_choice(f"The function in {source}", name, functions)
+        yield getattr(module, name)
+    finally:
+        sys.path.remove(str(folder))
+        for own in shipped:
+            cloudpickle.unregister_pickle_by_value(own)
+        for key in own_modules():
+            del sys.modules[key]
+
+
+def _import(source: str) -> Any:
+    importlib.invalidate_caches()
+    try:
+        if not source.endswith(".py"):
+            return importlib.import_module(source)
+        stem = Path(source).stem
+        name = f"{stem}_of_the_run" if stem in sys.modules else stem
+        spec = importlib.util.spec_from_file_location(name, source)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except (Exception, SystemExit) as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == source
+        ]
+        where = f" on line {lines[-1]}" if lines else ""
+        raise ValueError(
+            f"importing {source} failed{where}: {type(error).__name__}: {error}"
+        ) from None
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError("scheduler: this needs Dask: pip install 'sbitool[dask]'.") from None
+    try:
+        return Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"scheduler: no Dask scheduler answers at {address} ({error}).") from None

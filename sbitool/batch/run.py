@@ -1,0 +1,328 @@
+"""One config from its inputs to its results. Each long step saves its work and resumes from it."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import sbitool
+
+from .._messages import SbiWarning, say
+from ..files.atomic import write_atomically
+from ..files.writing import draws_as_csv
+from .config import about, as_yaml
+from .draws import draw, estimate
+from .folder import VERSION, RunFolder
+from .inputs import Pairs, open_simulator, read_data, read_observed, read_store
+from .schema import Config
+
+# Each takes at most a tenth of the budget.
+_FIRST_PAIRS = 30  # show the shape of x
+_FRESH_PAIRS = 500  # for the checks after rounds
+_TRAINERS = {"npe": "NPE", "nle": "NLE", "nre": "NRE", "fmpe": "FMPE"}
+
+
+def run(
+    config: Config, out: Path, illustrate: Callable[[Any], None] | None = None
+) -> dict[str, Any]:
+    """Run, resume or skip ``config`` in the folder ``out``, and return its summary.
+
+    ``illustrate`` is handed the report before that is saved.
+    """
+    if config.sweep:
+        say("The sweep section is left aside: sbitool sweep runs that.")
+        config = config.model_copy(update={"sweep": None})
+    folder = RunFolder(out, config)
+    if summary := folder.summary():
+        say(f"{folder.path} has already finished; nothing to do.")
+        return summary
+    with folder.claimed(), Run(config, folder).started() as job:
+        report = job.learn_in_rounds() if job.wants_rounds() else job.learn(job.pairs())
+        if illustrate:
+            illustrate(report)
+        return job.finish(report)
+
+
+class Run:
+    """The steps of a run, which a sweep also takes."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.config, self.folder = config, folder
+        self.checkpoints = folder.work
+        self.timings: dict[str, float] = {}
+        self.warnings: list[str] = []
+        self.rows: dict[str, Any] = {}
+        self.observed: np.ndarray | None = None
+        self._data: Pairs | None = None
+        self._began = time.monotonic()
+
+    @contextmanager
+    def started(self) -> Iterator[Run]:
+        """Read the inputs, so that their faults come before any work, and record warnings."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", SbiWarning)
+            warnings.showwarning = self._note_warning
+            with self.timed("reading"):
+                if self.config.data:
+                    self._take(read_data(self.config))
+                else:
+                    with warnings.catch_warnings(action="ignore", category=SbiWarning):
+                        self.observed = read_observed(self.config)
+            from .._tensors import resolve_device
+
+            with about("device"):
+                self.device = resolve_device(self.config.device)
+            with about("estimator"):
+                _estimator(self.config)
+            self.save_config()
+            yield self
+
+    def save_config(self) -> None:
+        write_atomically(self.folder.path / "config.yaml", as_yaml(self.config))
+
+    @contextmanager
+    def timed(self, step: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.timings[step] = round(self.timings.get(step, 0) + time.monotonic() - began, 3)
+
+    def wants_rounds(self) -> bool:
+        """As for ``infer``: one observation gets rounds, unless ``rounds`` is 1."""
+        if self.config.data or self.observed is None or self.config.rounds == 1:
+            return False
+        self._shape_observed()
+        assert self.observed is not None
+        if len(self.observed) > 1 and self.config.rounds:
+            raise ValueError(
+                f"rounds: rounds need one observation, but observed has {len(self.observed)}. "
+                "Remove rounds, and one posterior serves them all."
+            )
+        return len(self.observed) == 1
+
+    def pairs(self) -> Pairs:
+        """The config's data, or its whole budget simulated from the prior."""
+        if self._data is None:
+            assert self.config.simulator is not None
+            self._shape_observed()
+            store = self._simulate(self.config.prior, self.config.simulator.budget, "prior")
+            self._take(read_store(store.path, self.config.prior))
+        assert self._data is not None
+        return self._data
+
+    def split(self, pairs: Pairs) -> tuple[Any, list[np.ndarray], bool]:
+        """The rows to train on, the folds to check on, and whether those need their own fits."""
+        from .folds import SCARCE_ROWS, choose_folds, usable_rows
+
+        if pairs.store:
+            return None, [], False
+        usable = usable_rows(pairs.theta, pairs.x, bool(self.config.estimator.allow_missing))
+        folds, scarce = choose_folds(usable, self.config.seed), len(usable) <= SCARCE_ROWS
+        return slice(None) if scarce else _without(folds[0], pairs), folds, scarce
+
+    def fit(
+        self,
+        config: Config,
+        pairs: Pairs,
+        rows: Any,
+        checkpoint: Path,
+        callbacks: Sequence[Any] = (),
+    ) -> Any:
+        """A posterior from some rows of ``pairs``."""
+        estimator = _estimator(config)
+        make = getattr(sbitool, _TRAINERS[config.method])
+        trainer = make(pairs.prior, *([estimator] if estimator else []), device=self.device)
+        if pairs.store:
+            trainer.append_store(pairs.store)
+        else:
+            trainer.append_simulations(*pairs.named(rows))
+        checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        with self.timed("training"):
+            options = config.training.given()
+            trainer.train(**options, seed=config.seed, checkpoint=checkpoint, callbacks=callbacks)
+        return trainer.build_posterior()
+
+    def learn(self, pairs: Pairs) -> Any:
+        """Train on ``pairs`` and save the posterior; return the report of its checks."""
+        from .folds import CrossValidated
+
+        rows, folds, scarce = self.split(pairs)
+        posterior = self.fit(self.config, pairs, rows, self.checkpoints / "posterior.checkpoint")
+        self._save(posterior)
+        if pairs.store:
+            self.rows = {
+                "simulations": len(sbitool.Store(pairs.store)),
+                "check": "validation pairs",
+            }
+            return self._check(posterior)
+        checked = np.concatenate(folds)
+        self.rows = {"simulations": len(pairs.x), "trained_on": len(pairs.theta[rows])}
+        if not scarce:
+            self.rows["check"] = "held out"
+            note = f"The checks used {len(checked):,} rows that were held out of training."
+            return self._check(posterior, *pairs.named(checked), note=note)
+        fits = []
+        for number, fold in enumerate(folds, 1):
+            say(f"Training again without fold {number} of {len(folds)}, for the checks.")
+            checkpoint = self.checkpoints / f"fold-{number}.checkpoint"
+            # These fits would only repeat the first one's warnings, with other counts.
+            with warnings.catch_warnings(action="ignore", category=SbiWarning):
+                fit = self.fit(self.config, pairs, _without(fold, pairs), checkpoint)
+            fits.append((fit, pairs.x[fold]))
+        self.rows |= {"check": "cross-validated", "folds": len(folds)}
+        note = (
+            f"The checks were cross-validated: each of {len(checked):,} rows was judged by a "
+            "network trained without it. The saved posterior learned from all rows."
+        )
+        report = self._check(CrossValidated(posterior, fits), *pairs.named(checked), note=note)
+        report.posterior = posterior
+        return report
+
+    def learn_in_rounds(self) -> Any:
+        """Spend the budget on the one observation, less some fresh pairs for the checks."""
+        config = self.config
+        assert config.simulator is not None
+        fresh, first = self._share(_FRESH_PAIRS), self._share(_FIRST_PAIRS)
+        with self.timed("rounds"), open_simulator(config) as (simulator, engine):
+            posterior = sbitool.infer(
+                simulator,
+                config.prior,
+                budget=config.simulator.budget - fresh - first,
+                observed=self.observed,
+                rounds=config.rounds,
+                method=config.method,
+                estimator=_estimator(config),
+                training=config.training.given(),
+                seed=config.seed,
+                device=self.device,
+                store=self.folder.simulations / "rounds",
+                **engine,
+            )
+        self._save(posterior)
+        proposal = posterior.held_out_proposal
+        source = config.prior if proposal is None else proposal
+        # Far from any seed that the rounds used, or these pairs could be theirs again.
+        theta, x = self._simulate(source, fresh, "checks", seed=config.seed + 2**40).read()
+        trained_on = len(posterior.simulations[0])
+        self.rows = {
+            "simulations": first + trained_on + fresh,
+            "trained_on": trained_on,
+            "check": "fresh",
+        }
+        note = f"The checks used {fresh} fresh simulations from the last round's proposal."
+        return self._check(posterior, theta, x, proposal=proposal, note=note)
+
+    def finish(self, report: Any, **more: Any) -> dict[str, Any]:
+        """Write the draws, the report and last of all the summary."""
+        with self.timed("sampling"):
+            estimates = self._write_samples(report.posterior)
+        with self.timed("reporting"):
+            inputs = {key: Path(file["path"]).name for key, file in self.folder.inputs.items()}
+            report.details |= {"seed": self.config.seed, "inputs": inputs, "rows": self.rows}
+            report.notes += [text for text in self.warnings if text not in report.notes]
+            report.save(self.folder.path / "report.html")
+        versions = {name: version(name) for name in ("torch", "numpy")}
+        summary = {
+            "format_version": VERSION,
+            **report.to_dict(),
+            "estimates": estimates,
+            "rows": self.rows | {"checked": len(report.ranks)},
+            **more,
+            "warnings": self.warnings,
+            "timings": self.timings | {"total": round(time.monotonic() - self._began, 3)},
+            "device": str(self.device),
+            "versions": {"sbitool": sbitool.__version__, "python": platform.python_version()}
+            | versions,
+            "inputs": self.folder.inputs,
+        }
+        self.folder.write_json("summary.json", summary)
+        return summary
+
+    def _take(self, pairs: Pairs) -> None:
+        self._data = pairs
+        self.observed = read_observed(self.config, pairs.x.shape[1:], pairs.x_names)
+
+    def _share(self, most: int) -> int:
+        assert self.config.simulator is not None
+        return min(most, self.config.simulator.budget // 10)
+
+    def _shape_observed(self) -> None:
+        """Simulate a few rows, whose shape tells one observation from many, or from a wrong one."""
+        if self.observed is not None:
+            with warnings.catch_warnings(action="ignore", category=SbiWarning):
+                store = self._simulate(self.config.prior, self._share(_FIRST_PAIRS), "prior")
+            try:
+                self.observed = read_observed(self.config, store.x_shape or (1,))
+            except ValueError:
+                if len(store) <= _FIRST_PAIRS:  # too few to bind the folder to a wrong config
+                    shutil.rmtree(store.path)
+                raise
+
+    def _simulate(self, proposal: Any, rows: int, name: str, seed: int | None = None) -> Any:
+        with self.timed("simulating"), open_simulator(self.config) as (simulator, engine):
+            seed = self.config.seed if seed is None else seed
+            store = self.folder.simulations / name
+            return sbitool.simulate(
+                simulator,
+                proposal,
+                rows,
+                seed=seed,
+                device=self.device,
+                store=store,
+                load=False,
+                **engine,
+            )
+
+    def _save(self, posterior: Any) -> None:
+        if self.observed is not None and len(self.observed) == 1:
+            posterior.set_default_x(self.observed)
+        posterior.save(self.folder.path / "posterior.safetensors")
+
+    def _check(self, posterior: Any, *pairs: Any, proposal: Any = None, note: str = "") -> Any:
+        with self.timed("checking"):
+            report = sbitool.check(
+                posterior, *pairs, observed=self.observed, proposal=proposal, seed=self.config.seed
+            )
+        report.notes[:0] = [note] if note else []
+        return report
+
+    def _write_samples(self, posterior: Any) -> list[dict[str, dict[str, float]]]:
+        observations = 0 if self.observed is None else len(self.observed)
+        count = self.config.samples or (10_000 if observations == 1 else 1000)
+        estimates = []
+
+        def blocks() -> Iterator[np.ndarray]:
+            for draws in draw(posterior, self.observed, count, self.config.seed):
+                estimates.append(estimate(posterior.names, draws))
+                yield draws
+
+        # The text for thousands of observations need not fit in memory.
+        draft = self.folder.path / ".samples.csv.tmp"
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            draws = blocks() if observations else ()
+            file.writelines(draws_as_csv(posterior.names, draws, numbered=observations > 1))
+        draft.replace(self.folder.path / "samples.csv")
+        return estimates
+
+    def _note_warning(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in self.warnings:
+            self.warnings.append(str(message))
+            say(f"warning: {message}")
+
+
+def _estimator(config: Config) -> Any:
+    """What ``posterior_nn`` returns, or None to leave the choice to the method."""
+    given = config.estimator.given()
+    return sbitool.posterior_nn(**given) if given else None
+
+
+def _without(fold: np.ndarray, pairs: Pairs) -> np.ndarray:
+    return np.setdiff1d(np.arange(len(pairs.x)), fold)

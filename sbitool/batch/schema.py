@@ -1,0 +1,190 @@
+"""The keys of a config. ``python -m sbitool.batch.schema`` prints their JSON Schema."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from .._prior_text import parse_prior
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _prior(text: str) -> str:
+    parse_prior(text)
+    return text
+
+
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
+Columns = Annotated[list[Text], Field(min_length=1)]
+PriorText = Annotated[str, AfterValidator(_prior)]
+Scaling = Literal["auto", "independent", "structured", "none"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys_take_their_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+    def given(self) -> dict[str, Any]:
+        """The keys that have a value, as keyword arguments."""
+        return self.model_dump(exclude_none=True)
+
+
+class Data(Section):
+    """Finished simulations: two files, or a store."""
+
+    theta: Text | None = None
+    """The parameters, a row per simulation. file.npz:key names an array."""
+    x: Text | None = None
+    """The simulated data, a row per simulation. It may be the same table as theta."""
+    theta_columns: Columns | None = None
+    """The parameters' columns, where no prior names them."""
+    x_columns: Columns | None = None
+    """The data's columns. By default, all that hold numbers."""
+    store: Text | None = None
+    """The folder of a store."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.given().keys() != {"store"} and (self.store or not (self.theta and self.x)):
+            raise ValueError("expected both theta and x, or store alone.")
+        return self
+
+
+class Simulator(Section):
+    """A Python function or a command that makes the simulations."""
+
+    function: Text | None = None
+    """file.py:name, or package.module:name."""
+    command: Text | None = None
+    """A command line with {name} for each parameter, run without a shell."""
+    directory: Text | None = None
+    """Where the simulator runs. By default, the config's folder."""
+    budget: Annotated[Count, Field(ge=20)] = 10_000
+    """The most simulations to run, those for the checks included."""
+    arrays: Literal["torch", "numpy"] | None = None
+    """What the function is handed."""
+    batched: bool | None = None
+    """false hands the function one row at a time."""
+    batch_size: Count | None = None
+    """Rows per call of the function."""
+    timeout: Positive | None = None
+    """Seconds per call."""
+    retries: Natural | None = None
+    """How often a call that crashes or hangs is tried again."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.function) == bool(self.command):
+            raise ValueError("expected either function or command.")
+        for key in "arrays", "batched", "batch_size":
+            if self.command and key in self.given():
+                raise ValueError(f"{key} is for a function, not for a command. Remove it.")
+        if self.function and not self.function.rpartition(":")[0]:
+            raise ValueError(f"function is {self.function!r}; expected the form model.py:simulate.")
+        return self
+
+
+class Estimator(Section):
+    """The arguments of posterior_nn. Those left out are chosen from the data."""
+
+    model: Literal["nsf", "maf", "mdn"] | None = None
+    hidden_features: Count | None = None
+    num_transforms: Count | None = None
+    num_bins: Count | None = None
+    z_score_theta: Scaling | None = None
+    z_score_x: Scaling | None = None
+    embedding_net: Literal["mlp", "cnn", "sequence", "symbols", "set"] | None = None
+    ensemble: Count | None = None
+    allow_missing: bool | None = None
+
+
+class Training(Section):
+    """The arguments of train. Those left out are chosen from the data."""
+
+    training_batch_size: Count | None = None
+    learning_rate: Positive | None = None
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    stop_after_epochs: Count | None = None
+    max_num_epochs: Count | None = None
+    clip_max_norm: Positive | None = None
+    num_atoms: Count | None = None
+    show_train_summary: bool | None = None
+    force_first_round_loss: bool | None = None
+    discard_prior_samples: bool | None = None
+    retrain_from_scratch: bool | None = None
+
+
+class Sweep(Section):
+    """A search over settings, run by sbitool sweep."""
+
+    trials: Count = 20
+    """How many settings to try."""
+    space: Annotated[dict[str, Any], Field(min_length=1)]
+    """For each key such as training.learning_rate: uniform(low, high), loguniform(low, high),
+    integer(low, high), or a list of choices."""
+
+
+class Config(Section):
+    """A run of sbitool. Paths are relative to the config file."""
+
+    prior: Annotated[dict[Text, PriorText], Field(min_length=1)] | None = None
+    """A distribution for each parameter, such as uniform(0, 1). Names pick a table's columns."""
+    data: Data | None = None
+    simulator: Simulator | None = None
+    observed: Any = Field(None, json_schema_extra={"type": ["string", "array", "number", "null"]})
+    """A file of one observation or many, or a list of numbers."""
+    method: Literal["npe", "nle", "nre", "fmpe"] = "npe"
+    """What the network learns."""
+    rounds: Count | None = None
+    """Rounds of simulation for one observation. 1 spends the whole budget on the prior."""
+    estimator: Estimator = Estimator()
+    training: Training = Training()
+    samples: Count | None = None
+    """Draws per observation in samples.csv. By default 10,000 for one, and 1,000 each for more."""
+    workers: Count = 1
+    """Local processes that run the simulator."""
+    scheduler: Text | None = None
+    """The address of a Dask scheduler, in place of workers."""
+    sweep: Sweep | None = None
+    seed: Natural = 0
+    """Decides the simulations, the training and the draws."""
+    device: Text = "auto"
+    """auto, cpu, cuda, cuda:2, mps or any other torch device."""
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        if bool(self.data) == bool(self.simulator):
+            raise ValueError("expected either data (finished simulations) or simulator.")
+        if not self.prior and (self.simulator or self.method in ("nle", "nre")):
+            what = "a simulator" if self.simulator else f"the method {self.method}"
+            raise ValueError(f"prior: {what} needs a prior. Add one.")
+        if (self.rounds or 1) > 1 and (self.data or self.observed is None):
+            raise ValueError("rounds: rounds need a simulator and one observation.")
+        if self.scheduler and self.workers > 1:
+            raise ValueError("workers: expected either workers or scheduler.")
+        columns = self.data.theta_columns if self.data else None
+        if self.prior and columns and len(columns) != len(self.prior):
+            raise ValueError("data.theta_columns: expected one column for each name in prior.")
+        return self
+
+
+def json_schema() -> str:
+    return json.dumps(Config.model_json_schema(), indent=2) + "\n"
+
+
+if __name__ == "__main__":
+    print(json_schema(), end="")

@@ -1,0 +1,133 @@
+"""A search over settings with Optuna, and then the run of the best ones."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from .._messages import SbiWarning, say
+from .config import changed, search_range
+from .folder import RunFolder
+from .inputs import Pairs
+from .run import Run
+from .schema import Config
+
+# Trials are compared after these epochs only, because each report is a write to the study.
+_MILESTONES = {2**power for power in range(3, 20)}
+
+
+def sweep(config: Config, out: Path) -> dict[str, Any]:
+    """Run, resume or extend the sweep of ``config`` in ``out``, and return the best's summary."""
+    if config.sweep is None:
+        raise ValueError("the key sweep is missing. Add sweep: {trials: 20, space: {...}}.")
+    if (config.rounds or 1) > 1:
+        raise ValueError("rounds: a sweep compares trials on one set of pairs. Remove rounds.")
+    folder = RunFolder(out, config)
+    summary = folder.summary()
+    if summary and summary["sweep"]["trials"] >= config.sweep.trials:
+        say(f"{folder.path} has already finished; nothing to do.")
+        return summary
+    try:
+        import optuna
+        import sqlalchemy
+    except ImportError:
+        raise ValueError("a sweep needs Optuna: pip install 'sbitool[sweep]'.") from None
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    with folder.claimed(), Run(config, folder).started() as job:
+        (folder.path / "summary.json").unlink(missing_ok=True)
+        pairs = job.pairs()
+        study = optuna.create_study(
+            storage=str(sqlalchemy.URL.create("sqlite", database=str(folder.path / "study.db"))),
+            study_name="sweep",
+            direction="minimize",
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
+            load_if_exists=True,
+        )
+        states = _search(study, job, pairs)
+        if "COMPLETE" not in states:
+            raise ValueError("sweep.space: no trial finished. The lines above give the causes.")
+        best = study.best_trial
+        say(f"Best: trial {best.number}, with {json.dumps(best.params)}.")
+        # With its trial's checkpoint, the best is not trained again.
+        job.config, job.checkpoints = _config_of(best.params, config), _folder_of(best, job)
+        job.save_config()
+        found = {
+            "trials": len(states),
+            "pruned": states.count("PRUNED"),
+            "failed": states.count("FAIL"),
+            "best_trial": best.number,
+            "best_validation_loss": best.value,
+            "best_settings": best.params,
+        }
+        return job.finish(job.learn(pairs), sweep=found)
+
+
+def _search(study: Any, job: Run, pairs: Pairs) -> list[str]:
+    """Run the trials that are missing, and return the state of each."""
+    import optuna
+
+    assert job.config.sweep is not None
+    space = {key: _distribution(key, values) for key, values in job.config.sweep.space.items()}
+    total, rows = job.config.sweep.trials, job.split(pairs)[0]
+    # The folder's lock is ours, so a trial that is still running was killed: it goes on.
+    killed = [trial for trial in study.trials if not trial.state.is_finished()]
+    for number in range(len(study.trials) - len(killed), total):
+        # A seed for each trial, so that a resumed sweep suggests what an unbroken one would.
+        seed = (job.config.seed + number) % 2**32
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=5)
+        trial = optuna.Trial(study, killed.pop()._trial_id) if killed else study.ask()
+        settings = {key: suggest(trial) for key, suggest in space.items()}
+        try:
+            loss = _train(trial, _config_of(settings, job.config), job, pairs, rows)
+            study.tell(trial, loss)
+            outcome = f"validation loss {loss:.4f}"
+        except optuna.TrialPruned:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            outcome = "pruned"
+        except ValueError as error:
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            outcome = f"failed: {error}"
+        say(f"Trial {number} ({number + 1}/{total}) {json.dumps(settings)}: {outcome}")
+    return [trial.state.name for trial in study.trials]
+
+
+def _train(trial: Any, config: Config, job: Run, pairs: Pairs, rows: Any) -> float:
+    """The best validation loss. All trials have one seed, and so one validation split."""
+    import optuna
+
+    def prune(_: int, summary: dict[str, Any]) -> None:
+        losses = summary["validation_loss"]
+        if len(losses) in _MILESTONES:
+            trial.report(min(filter(math.isfinite, losses), default=math.inf), len(losses))
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+    checkpoint = _folder_of(trial, job) / "posterior.checkpoint"
+    with warnings.catch_warnings(action="ignore", category=SbiWarning):
+        loss = job.fit(config, pairs, rows, checkpoint, [prune]).history[-1]["best_validation_loss"]
+    if not math.isfinite(loss):
+        raise ValueError("training diverged.")
+    return loss
+
+
+def _distribution(key: str, values: str | list[Any]) -> Any:
+    """A function that asks a trial for the value of ``key``."""
+    if isinstance(values, list):
+        return lambda trial: trial.suggest_categorical(key, values)
+    family, low, high, whole = search_range(key, values)
+    log = family == "loguniform"
+    if whole:
+        return lambda trial: trial.suggest_int(key, int(low), int(high), log=log)
+    return lambda trial: trial.suggest_float(key, low, high, log=log)
+
+
+def _config_of(settings: dict[str, Any], config: Config) -> Config:
+    once = {"rounds": 1} if config.simulator else {}
+    return changed(config.given(), {**settings, **once, "sweep": None})
+
+
+def _folder_of(trial: Any, job: Run) -> Path:
+    return job.folder.work / f"trial-{trial.number}"

@@ -1,0 +1,214 @@
+"""The command line. Each command imports what it needs, so that help and refusals come at once."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from . import __version__
+from ._messages import say
+
+FAULT, BAD_INPUT, FAILED_CHECK = 1, 2, 3
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"sbitool {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Simulation-based inference: from a simulator or its stored runs to a checked posterior."""
+
+
+@app.command()
+def demo(out: Out = Path("demo")) -> None:
+    """Fit an epidemic model to a boarding school's influenza outbreak of 1978."""
+
+    def work() -> None:
+        from .examples.demo import run_demo
+
+        _show(run_demo(out), out)
+
+    raise typer.Exit(_status_of(work))
+
+
+@app.command()
+def run(
+    configs: Annotated[list[Path], typer.Argument(metavar="CONFIG...", help="YAML files.")],
+    out: Out,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as seed=1."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if a check fails.")] = False,
+) -> None:
+    """Go from a config to a posterior, its draws and a report. Run again, it resumes."""
+
+    def work(path: Path, folder: Path) -> int:
+        from .batch.config import about, load_config
+
+        config = load_config(path, assignments or ())
+        from .batch.run import run
+
+        with about(path):
+            summary = run(config, folder)
+        _show(summary, folder)
+        return FAILED_CHECK if strict and summary["verdict"] == "fail" else 0
+
+    statuses = {}
+    for path, folder in _folders(configs, out).items():
+        if len(configs) > 1:
+            say(f"== {path}")
+        statuses[path] = _status_of(partial(work, path, folder))
+    failed = {str(path): status for path, status in statuses.items() if status}
+    if failed and len(configs) > 1:
+        say(f"{len(failed)} of {len(statuses)} configs failed: {', '.join(failed)}")
+    raise typer.Exit(min(failed.values(), default=0))
+
+
+@app.command()
+def sample(
+    posterior: Annotated[Path, typer.Argument(metavar="POSTERIOR", help="A saved posterior.")],
+    observed: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="One observation or many. By default the run's own."),
+    ] = None,
+    count: Annotated[int, typer.Option("-n", min=1, help="Draws per observation.")] = 1000,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the draws repeatable.")] = None,
+) -> None:
+    """Print draws from a saved posterior as CSV."""
+
+    def work() -> None:
+        from .batch.draws import sample_as_csv
+
+        sys.stdout.writelines(sample_as_csv(posterior, observed, count, seed))
+        sys.stdout.flush()
+
+    raise typer.Exit(_status_of(work))
+
+
+@app.command()
+def sweep(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file with a sweep key.")],
+    out: Out,
+) -> None:
+    """Search a config's settings, and keep the best config and its posterior. It resumes."""
+
+    def work() -> None:
+        from .batch.config import about, load_config
+
+        loaded = load_config(config)
+        from .batch.sweep import sweep
+
+        with about(config):
+            _show(sweep(loaded, out), out)
+
+    raise typer.Exit(_status_of(work))
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
+) -> None:
+    """Write a commented config and a model that run as they are."""
+
+    def work() -> None:
+        from .examples.starter import write_starter
+
+        print("Wrote", *write_starter(folder))
+        print(f"Next: sbitool run {folder / 'config.yaml'} --out {folder / 'results'}")
+
+    raise typer.Exit(_status_of(work))
+
+
+def main() -> None:
+    app(prog_name="sbitool")
+
+
+def _status_of(work: Callable[[], int | None]) -> int:
+    """Do the work, and turn its failure into one message and an exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            return work() or 0
+    except (ValueError, TypeError) as error:
+        say(f"error: {error}")
+        return BAD_INPUT
+    except BrokenPipeError:  # as in: sbitool sample ... | head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (OSError, MemoryError) as error:
+        say(f"error: {str(error) or 'out of memory.'}")
+        return BAD_INPUT if isinstance(error, PermissionError) else FAULT
+    except Exception:
+        traceback.print_exc()
+        return FAULT
+
+
+def _folders(configs: list[Path], out: Path) -> dict[Path, Path]:
+    """Each config's subfolder: its stem, with as much of its path as tells it from the others."""
+    if len(configs) == 1:
+        return {configs[0]: out}
+    stems = {path: Path(os.path.normpath(path.absolute())).with_suffix("") for path in configs}
+    folders = {}
+    for path, stem in stems.items():
+        alike = {other for other in stems.values() if other.name == stem.name}
+        parts = stem.relative_to(os.path.commonpath([other.parent for other in alike])).parts
+        folders[path] = out / "-".join(parts)
+    return folders
+
+
+def _show(summary: dict[str, Any], folder: Path) -> None:
+    """Print the estimates and the verdict."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(highlight=False, markup=False, emoji=False)
+    estimates = summary["estimates"]
+    if len(estimates) == 1:
+        table = Table("parameter", box=box.SIMPLE_HEAD, pad_edge=False)
+        for heading in "mean", "sd", "median", "95% interval":
+            table.add_column(heading, justify="right", overflow="fold")
+        for name, row in estimates[0].items():
+            mean, sd, median, low, high = (
+                _rounded(row[key], row["sd"]) for key in ("mean", "sd", "50%", "2.5%", "97.5%")
+            )
+            table.add_row(Text(name), mean, sd, median, f"{low} to {high}")
+        console.print(table)
+    elif estimates:
+        console.print(f"Estimates for {len(estimates):,} observations are in summary.json.")
+    colours = {"pass": "green", "warn": "yellow", "fail": "red"}
+    console.print(Text(f"Verdict: {summary['verdict']}", f"bold {colours[summary['verdict']]}"))
+    for name, finding in summary["findings"].items():
+        advice = "" if finding["verdict"] == "pass" else f" {finding['advice']}"
+        label = Text(f"{name}: {finding['verdict']}.", colours[finding["verdict"]])
+        console.print(" ", label, finding["summary"] + advice)
+    console.print(f"Results are in {folder}; start with {folder / 'report.html'}", soft_wrap=True)
+
+
+def _rounded(value: float | None, sd: float | None) -> str:
+    """``value`` with three digits, or as many as reach the second digit of ``sd``."""
+    if not value or not sd or not math.isfinite(value / sd):
+        return f"{value or 0:.7g}"
+    digits = max(3, math.floor(math.log10(abs(value))) - math.floor(math.log10(sd)) + 2)
+    return f"{value:#.{digits}g}".removesuffix(".")

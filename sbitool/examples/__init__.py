@@ -1,0 +1,1 @@
+"""The bundled models: the demo's outbreak, and the starter that ``sbitool init`` writes."""

@@ -1,0 +1,256 @@
+import hashlib
+import io
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import sbitool as package
+from sbitool.batch import folds, inputs
+from sbitool.batch.folder import RESULTS
+from sbitool.posteriors import Posterior
+
+pytestmark = pytest.mark.usefixtures("project", "plain_page")
+
+
+def contents(folder="out"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def calls():
+    return Path("calls.log").read_text().splitlines()
+
+
+def test_tables_give_the_right_posterior_and_a_full_summary(sbitool, summary):
+    printed = sbitool("run tables.yaml --out out --strict --set training.max_num_epochs=30").stdout
+    assert all(Path("out", name).is_file() for name in RESULTS)
+    samples, found = pd.read_csv("out/samples.csv"), summary()
+    assert samples.shape == (200, 2)
+    assert samples.mean().to_dict() == pytest.approx({"a": 1.0, "b": -0.5}, abs=0.1)
+    assert found["estimates"][0]["a"]["mean"] == pytest.approx(samples["a"].mean())
+    assert 0.06 < found["estimates"][0]["a"]["sd"] < 0.2
+    assert f"Verdict: {found['verdict']}" in printed
+    assert (
+        found["inputs"]["data.x"]["sha256"]
+        == hashlib.sha256(Path("x.csv").read_bytes()).hexdigest()
+    )
+    assert found["versions"]["sbitool"] == package.__version__
+    assert found["timings"]["total"] > found["timings"]["training"] > 0
+
+    line = "sample out/posterior.safetensors --observed observed.csv -n 200 --seed 0"
+    assert sbitool(line).stdout == Path("out/samples.csv").read_text()
+    assert sbitool("sample out -n 200 --seed 1").stdout != Path("out/samples.csv").read_text()
+    Path("wrong.csv").write_text("1.5,2.5,3.5\n")
+    refusal = sbitool("sample out --observed wrong.csv", status=2)
+    assert "expected (2,)" in refusal.stderr and not refusal.stdout
+
+
+@pytest.mark.parametrize(("scarce_rows", "trained_on"), [(10_000, 200), (100, 160)])
+def test_no_row_is_checked_by_a_network_that_saw_it(
+    sbitool, summary, monkeypatch, scarce_rows, trained_on
+):
+    monkeypatch.setattr(folds, "SCARCE_ROWS", scarce_rows)
+    monkeypatch.setattr(folds, "CHECK_ROWS", 200 if scarce_rows > 200 else 40)
+    table = pd.read_csv("x.csv").to_numpy()
+    theta = torch.tensor(pd.read_csv("theta.csv").to_numpy())
+    sample_batched, checked = Posterior.sample_batched, []
+
+    def watched(posterior, shape, x, **options):
+        rows = [int(np.flatnonzero(table[:, 0] == float(value))[0]) for value in x[:, 0]]
+        assert not posterior.trained_on(theta[rows]).any()
+        assert not torch.isin(theta[rows, 0], posterior.held_out[0][:, 0]).any()
+        checked.extend(rows)
+        return sample_batched(posterior, shape, x, **options)
+
+    monkeypatch.setattr(Posterior, "sample_batched", watched)
+    sbitool("run tables.yaml --out out")
+    assert len(set(checked)) == summary()["rows"]["checked"] == folds.CHECK_ROWS
+    assert summary()["rows"]["trained_on"] == trained_on
+
+
+def test_rows_with_the_same_x_go_to_their_own_folds():
+    class Fold:
+        def __init__(self, number):
+            self.number = number
+
+        def sample_batched(self, shape, x, show_progress_bars):
+            return torch.full((*shape, len(x), 1), self.number)
+
+    x = np.array([[0], [1], [0], [0], [1], [1]])
+    pooled = folds.CrossValidated(None, [(Fold(0), x[:3]), (Fold(1), x[3:])])
+    draws = [pooled.sample_batched((1,), block) for block in torch.tensor(x).split(4)]
+    assert torch.cat(draws, 1).flatten().tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_messy_copy_gives_the_same_draws(sbitool):
+    sbitool("run tables.yaml --out out")
+    tables = (pd.read_csv(name) for name in ("theta.csv", "x.csv"))
+    both = pd.concat(tables, axis=1)[["b", "u", "v", "a"]].rename(columns={"a": "A"})
+    text = both.assign(note="fine").to_csv(sep=";", decimal=",", lineterminator="\r\n")
+    Path("both.txt").write_bytes(f"My runs\r\n\r\n{text}".encode("utf-16"))
+    Path("column.txt").write_text("1.0D0\n-5.0D-1\n")
+    changes = "--set data.theta=both.txt --set data.x=both.txt --set observed=column.txt"
+    sbitool(f"run tables.yaml --out messy {changes}")
+    assert Path("messy/samples.csv").read_text() == Path("out/samples.csv").read_text()
+
+
+def test_thousands_of_observations_and_no_prior(sbitool, summary):
+    observed = np.random.default_rng(1).uniform(-1.5, 1.5, (2000, 2))
+    np.save("many.npy", observed)
+    Path("theta.csv").write_text(Path("theta.csv").read_text().replace("a,b", "=a,[b]", 1))
+    sbitool("run tables.yaml --out out --set observed=many.npy --set samples=20 --set prior=")
+    samples = pd.read_csv("out/samples.csv")
+    assert list(samples) == ["observation", "'=a", "[b]"]
+    assert np.abs(samples.groupby("observation").mean().to_numpy() - observed).max() < 0.3
+    assert len(summary()["estimates"]) == 2000
+    assert "--observed" in sbitool("sample out", status=2).stderr
+    printed = sbitool("sample out --observed many.npy -n 2").stdout
+    assert pd.read_csv(io.StringIO(printed)).shape == (4000, 3)
+
+
+def test_a_finished_run_is_left_alone_and_another_is_refused(sbitool, project):
+    sbitool("run tables.yaml --out out")
+    before = contents()
+    assert "nothing to do" in sbitool("run tables.yaml --out out --set device=cpu").stderr
+    assert "nothing to do" in sbitool("run out/config.yaml --out out").stderr
+    assert "differs in seed" in sbitool("run tables.yaml --out out --set seed=1", status=2).stderr
+    shutil.copytree(project, project / "moved", ignore=shutil.ignore_patterns("moved"))
+    assert "nothing to do" in sbitool("run moved/tables.yaml --out moved/out").stderr
+    Path("observed.csv").write_text("0.5,0.5\n")
+    assert "differs in observed" in sbitool("run tables.yaml --out out", status=2).stderr
+    assert contents() == before
+
+
+def test_other_peoples_files_are_never_overwritten(sbitool):
+    Path("config.yaml").write_text("mine")
+    assert "already holds config.yaml" in sbitool("run tables.yaml --out .", status=2).stderr
+    assert "is a file" in sbitool("run tables.yaml --out config.yaml", status=2).stderr
+    assert Path("config.yaml").read_text() == "mine"
+
+
+def test_one_failure_does_not_stop_the_other_configs(sbitool, summary):
+    for name, shift in ("one", 0), ("two", 1):
+        Path(name).mkdir()
+        shutil.copy("simulated.yaml", f"{name}/run.yaml")
+        Path(name, "constants.py").write_text(f"SHIFT = {shift}")
+        body = "return theta + SHIFT + rng.normal(0, 0.1, theta.shape)"
+        Path(name, "model.py").write_text(
+            f"from constants import SHIFT\ndef simulate(theta, rng): {body}"
+        )
+    Path("wrong.yaml").write_text("prio: 1")
+    result = sbitool("run one/run.yaml wrong.yaml two/run.yaml --out out --set rounds=1", status=2)
+    assert "1 of 3 configs failed: wrong.yaml" in result.stderr
+    means = [summary(f"out/{name}-run")["estimates"][0]["a"]["mean"] for name in ("one", "two")]
+    assert means == pytest.approx([1, 0], abs=0.25)
+
+
+def test_strict_exits_3_on_a_failed_check_every_time(sbitool, summary):
+    line = "run tables.yaml --out out --set observed=[1000,-500]"
+    sbitool(line, "--strict", status=3)
+    assert summary()["findings"]["observation"]["verdict"] == "fail"
+    sbitool(line, "--strict", status=3)
+    sbitool(line)
+
+
+def test_rounds_stay_within_the_budget_and_check_on_fresh_pairs(sbitool, summary):
+    sbitool("run simulated.yaml --out out --set rounds=2")
+    rows = summary()["rows"]
+    assert len(set(calls())) <= rows["simulations"] == 400
+    assert (rows["check"], rows["checked"]) == ("fresh", 40)
+    assert "proposal, so the verdict" in " ".join(summary()["notes"])
+    assert summary()["estimates"][0]["a"]["mean"] == pytest.approx(1, abs=0.25)
+
+
+def test_a_wrong_observation_is_refused_after_a_few_simulations(sbitool):
+    result = sbitool("run simulated.yaml --out out --set observed=[1,2,3]", status=2)
+    assert "expected (2,)" in result.stderr and len(set(calls())) <= 30
+    sbitool("run simulated.yaml --out out --set rounds=1")
+
+
+def test_a_broken_model_leaves_the_folder_free_for_the_mended_one(sbitool):
+    Path("model.py").write_text("def simulate(theta):\n    raise RuntimeError('no licence')\n")
+    assert "no licence" in sbitool("run simulated.yaml --out out", status=2).stderr
+    Path("model.py").write_text("\nimport no_such_package\n")
+    assert "line 2" in sbitool("run simulated.yaml --out out", status=2).stderr
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_store_brings_its_own_prior(sbitool, summary, monkeypatch, streamed):
+    if streamed:
+        monkeypatch.setattr(inputs, "MOST_BYTES_IN_MEMORY", 0)
+    prior = {"a": "uniform(0, 1)", "b": "uniform(-2, 2)"}
+    package.simulate(lambda theta: theta + 0.1 * torch.randn_like(theta), prior, 300, store="store")
+    sbitool(
+        "run tables.yaml --out out --set observed=[1,-0.5] --set prior= --set",
+        "data={store: store}",
+    )
+    samples = pd.read_csv("out/samples.csv")
+    assert samples["a"].max() < 1 and samples["b"].mean() == pytest.approx(-0.5, abs=0.25)
+    assert summary()["rows"]["simulations"] == 300
+
+
+def test_a_dask_scheduler_gives_what_one_worker_gives(sbitool):
+    from distributed import LocalCluster
+
+    Path("model.py").write_text("def simulate(theta, rng): return rng.normal(theta, 0.1)")
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp", "dashboard_address": None}
+    with LocalCluster(host="127.0.0.1", **options) as cluster:
+        scheduler = f"scheduler={cluster.scheduler_address}"
+        sbitool("run simulated.yaml --out dask --set rounds=1 --set", scheduler)
+    sbitool("run simulated.yaml --out out --set rounds=1")
+    assert Path("dask/samples.csv").read_text() == Path("out/samples.csv").read_text()
+
+
+@pytest.mark.parametrize("method", ["nle", "nre", "fmpe"])
+def test_the_method_is_passed_on(sbitool, monkeypatch, method):
+    monkeypatch.setattr(folds, "CHECK_ROWS", 4)
+    sbitool(f"run tables.yaml --out out --set method={method} --set samples=20")
+    assert method in str(package.load("out/posterior.safetensors").describe()).lower()
+
+
+def test_a_killed_run_resumes_to_the_same_result(sbitool):
+    stall = '    while len(theta) > 50 and Path("stall").exists(): Path("stalled").touch()\n'
+    Path("model.py").write_text(
+        Path("model.py").read_text().replace("    with", stall + "    with")
+    )
+    Path("stall").touch()
+    line = "run simulated.yaml --out out --set rounds=1 --set simulator.budget=1000"
+    process = subprocess.Popen([sys.executable, "-m", "sbitool", *line.split()])
+    try:
+        for _ in range(1200):
+            if Path("stalled").exists() and len(package.Store("out/simulations/prior")) > 30:
+                break
+            time.sleep(0.1)
+        assert "still going" in sbitool(line, status=2).stderr
+    finally:
+        process.kill()
+        process.wait()
+    Path("stall").unlink()
+    Path("calls.log").unlink()
+    saved = len(package.Store("out/simulations/prior"))
+    sbitool(line)
+    assert 30 < saved == 1000 - len(calls())
+    sbitool(line.replace("--out out", "--out unbroken"))
+    assert Path("unbroken/samples.csv").read_text() == Path("out/samples.csv").read_text()
+
+
+def test_finished_training_is_not_repeated(sbitool, monkeypatch):
+    sbitool("run tables.yaml --out out")
+    samples = Path("out/samples.csv").read_text()
+    Path("out/samples.csv").unlink()
+    train = package.SNPE.train
+
+    def without_epochs(trainer, **options):
+        return train(trainer, **options | {"callbacks": [lambda *_: pytest.fail("trained again")]})
+
+    monkeypatch.setattr(package.SNPE, "train", without_epochs)
+    sbitool("run tables.yaml --out out")
+    assert Path("out/samples.csv").read_text() == samples
