@@ -49,19 +49,20 @@ class Scaler:
     """Puts each column in robust sds from its median, with long tails drawn in. NaN stays."""
 
     def __init__(self, table: np.ndarray) -> None:
-        low, middle, high = _quantiles(table, [0.05, 0.5, 0.95])
-        least = _quantiles(table, [0.0])[0]
-        # Skewed positive columns go on a log scale, which is linear below their small values.
-        self.logged = (least >= 0) & (high - middle > 3 * (middle - low)) & (high > 0)
-        positive = np.where(table > 0, table, np.nan)[:, self.logged]
-        self.knee = _quantiles(positive, [0.05])[0]
-        least, low, self.centre, high, most = _quantiles(self._bent(table), [0, 0.05, 0.5, 0.95, 1])
-        # A column of counts that never varied may well do so once; other constants may not.
+        least, low, middle, high = _quantiles(table, [0, 0.05, 0.5, 0.95])
         counts = (np.nan_to_num(table) % 1 == 0).all()
-        constant = 1.0 if counts else 1e-4 * np.abs(self.centre) + 1e-100
-        self.scale = np.select(
-            [high > low, most > least], [(high - low) / 3.29, most - least], constant
-        )
+        # Skewed positive columns go on a log scale, which is linear below their small values.
+        self.logged = (least >= 0) & ((high - middle > 3 * (middle - low)) | (counts & (high == 0)))
+        positive = np.where(table > 0, table, np.nan)[:, self.logged]
+        self.knee = np.nan_to_num(_quantiles(positive, [0.05])[0], nan=1.0)
+        least, low, self.centre, high, most = _quantiles(self._bent(table), [0, 0.05, 0.5, 0.95, 1])
+        spreads = [(high - low) / 3.29, most - least]
+        # A column that was always zero may yet hold the smallest number seen in any other.
+        step = np.abs(table).min(where=np.abs(table) > 0, initial=1.0)
+        constant = np.where(least == 0, step, 1e-4 * np.abs(least))
+        self.scale = np.select([high > low, most > least], spreads, constant)
+        if counts:  # one count more is never a surprise, even in a column that has not varied
+            self.scale = self.scale.clip(1.0)
 
     def _bent(self, table: np.ndarray) -> np.ndarray:
         table = table.copy()

@@ -47,8 +47,9 @@ def judge_observation(
         entries.max(1), np.nan_to_num(np.abs(usual)).max(1), len(rows), least=3.0
     )
     p_joint, far_joint, rare_joint = _compare_jointly(scores, usual)
-    tiny = _far_too_small(rows, reference)
-    far = (far_entry & outside.any(1)) | far_joint | tiny
+    tiny, huge = _wrong_sizes(rows, reference)
+    far_entry &= outside[np.arange(len(rows)), entries.argmax(1)]
+    far = far_entry | far_joint | tiny | huge
     p_values = np.minimum(p_entry, p_joint)
     unusual = far | (p_values <= max(_RARE, 1 / (count + 1)))
     evidence |= {
@@ -78,7 +79,7 @@ def judge_observation(
     name = partial(feature_name, x=simulations, free_length=free_length, columns=columns)
     if tiny[row]:
         summary += "all entries are far closer to zero than in any simulation."
-    elif outside[row].any() and (far_entry[row] or p_entry[row] <= p_joint[row]):
+    elif outside[row].any() and (far_entry[row] or huge[row] or p_entry[row] <= p_joint[row]):
         off = _most_extreme(entries[row] * outside[row])
         evidence["entries"] = [name(index) for index in off]
         ranges = (f"{name(i)} is {_beside_range(rows[row, i], low[i], high[i])}" for i in off)
@@ -154,19 +155,21 @@ def _distances(rows: np.ndarray, usual: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _whitening(table: np.ndarray) -> np.ndarray:
-    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(table.T)))
+    # A column that is nearly always at its median has rare jumps, not a small variance.
+    sparse = (table == 0).mean(0) > 0.9
+    variances, axes = np.linalg.eigh(np.cov(table.T) + np.diag(sparse))
     # The fewer rows per column, the less a small variance can be believed.
     return axes / np.sqrt(variances.clip(0) + 1e-3 + 0.1 * table.shape[1] / len(table))
 
 
-def _far_too_small(rows: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Rows scaled down by a unit, which the other scores miss where the data centre on zero."""
+def _wrong_sizes(rows: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows far too small and far too large, which centring or a log scale hides from the scores."""
     sizes, usual = (np.fmax.reduce(np.abs(table), axis=1) for table in (rows, reference))
-    if not (usual > 0).any():
-        return np.zeros(len(rows), bool)
-    # Where the smallest sizes are already spread over powers of ten, a smaller one is no surprise.
-    least, small = np.quantile(usual[usual > 0], [0, 0.02])
-    return (sizes > 0) & (sizes < least * least / small / (10 * len(rows)))
+    usual = usual[usual > 0] if (usual > 0).any() else np.ones(1)
+    least, small, large, most = np.quantile(usual, [0, 0.02, 0.98, 1])
+    # Where the extreme sizes already span powers of ten, one more is no surprise.
+    floor, ceiling = least * (least / small) / len(rows), most * (most / large) * len(rows) ** 0.5
+    return (sizes > 0) & (sizes < floor / 10), sizes > 10 * ceiling
 
 
 def _more_than_chance(unusual: np.ndarray, rare: np.ndarray) -> bool:

@@ -135,11 +135,8 @@ def prepare_observed(posterior: Any, observed: Any, pairs: Pairs) -> Data:
     event = tuple(pairs.x[0].shape)
     if isinstance(rows, Tensor):
         given = tuple(rows.shape)
-        if (
-            event == (1,)
-            and not isinstance(pairs.x, list)
-            and rows.numel() == len(torch.atleast_1d(rows))
-        ):
+        one_number = event == (1,) and isinstance(pairs.x, Tensor)
+        if one_number and rows.ndim < 2:
             rows = rows.reshape(-1, *event)
         elif rows.ndim == len(event):
             rows = rows[None]

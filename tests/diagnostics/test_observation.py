@@ -73,6 +73,12 @@ def test_one_bad_row_among_many_is_named():
     assert finding.numbers["far_rows"] == [123] and "123" in finding.summary
 
 
+@pytest.mark.parametrize("unit", [1, 1e-3])
+def test_a_rare_count_where_the_simulations_had_none_is_no_failure(unit):
+    simulations = torch.poisson(torch.tensor([0.0, 0.002, 1, 30]).repeat(500, 1))
+    assert judge(unit * torch.tensor([[1.0, 1, 1, 30]]), unit * simulations).verdict != "fail"
+
+
 def test_many_rows_that_are_each_a_little_off_warn():
     assert judge(torch.randn(300, 4) + 0.7, torch.randn(500, 4)).verdict == "warn"
 
