@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -275,6 +276,21 @@ def test_a_chunk_lost_in_mid_run_is_not_begun_anew(box, folder, monkeypatch):
 
     with pytest.raises(ValueError, match="missing"):
         simulate(vandal, box, 20, store=folder)
+
+
+def test_a_store_of_format_version_1_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).parent / "store_v1", tmp_path / "store")
+    store = Store(tmp_path / "store")
+    theta, x = store.read()
+    assert (len(store), store.names, store.x_dtype) == (12, ["rate", "gain"], np.int16)
+    failed = theta[:, 0] > 0.8
+    assert failed.any() and list(store.failures) == failed.nonzero()[:, 0].tolist()
+    assert x[failed].isnan().all() and torch.equal(x[~failed], (100 * theta[~failed]).trunc())
+    assert torch.allclose(store.prior().log_prob(theta), torch.tensor(0.5).log())
+    prior = {"rate": "uniform(0, 1)", "gain": "uniform(0, 2)"}
+    with pytest.warns(SbiWarning, match="failed"):
+        longer = simulate(lambda rows: (100 * rows).short(), prior, 20, store=store.path)
+    assert same([a[:12] for a in longer], (theta, x))
 
 
 def test_other_folders_are_refused_and_left_alone(box, tmp_path):
