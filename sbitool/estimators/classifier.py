@@ -16,27 +16,36 @@ _MEMBERS = 4
 _MOST_PAIRED_CHANNELS = 16
 
 
+def _steps_shape(x: Tensor) -> tuple[int, ...]:
+    """``(length, channels)`` of a row. A flat row may be one-hot trials, one after another."""
+    ones = int(x[0].sum()) if x.ndim == 2 and ((x == 0) | (x == 1)).all() else 0
+    if ones and x.shape[1] % ones == 0 and (x.reshape(len(x), ones, -1).sum(2) == 1).all():
+        return ones, x.shape[1] // ones
+    return x.shape[1], math.prod(x.shape[2:])
+
+
 class Moments(nn.Module):
-    """Means along the first axis of x: of each channel, and of products at lags 0 and 1.
+    """Means along the first axis of x: of each channel, and of products at the given ``lags``.
 
     For one-hot trials these are the counts of choices and of transitions, which a network that
     reads entry by entry would need far more simulations to find.
     """
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, lags: tuple[int, ...]) -> None:
         super().__init__()
-        self.channels = Scaler(x.shape[2:])
+        self.shape, self.lags = _steps_shape(x), lags
+        self.channels = Scaler(self.shape[1:])
         self.channels.fit(x, logs=False)
         moments = self._moments(x)
         self.size, self.scaler = moments.shape[1], Scaler(moments.shape[1:])
         self.scaler.fit(moments, logs=False)
 
     def _moments(self, x: Tensor) -> Tensor:
-        steps = self.channels(x).reshape(*x.shape[:2], -1)
-        length, channels = steps.shape[1:]
+        (length, channels), steps = self.shape, self.channels(x.reshape(-1, *self.shape))
         means = steps.mean(1)
         steps, parts = steps - means[:, None], [means]
-        for a, b in ((steps, steps), (steps[:, 1:], steps[:, :-1])):
+        for lag in self.lags:
+            a, b = steps[:, lag:], steps[:, : length - lag]
             products = a.mT @ b if channels <= _MOST_PAIRED_CHANNELS else (a * b).sum(1)
             parts.append(products.flatten(1) / length)
         return torch.cat(parts, 1)

@@ -76,7 +76,7 @@ class Comparison(nn.Module):
         return super().to(resolve_device(device))
 
     def probabilities(self, x: Any) -> Tensor:
-        """``(m, models)`` for one observation or ``m``, if the models are equally likely at first."""
+        """``(m, models)`` for one observation or ``m``, with equal prior odds."""
         rows = self.encoder.observations(x)
         self.encoder.warn_if_far(rows)
         return self.classifier.probabilities(rows)
@@ -121,10 +121,13 @@ def compare_models(
         encoder.fit(examples)
         readers: list[tuple[Encoder | None, Moments | None]] = [(encoder, None)]
         if embedding_net is None and x.shape[1] > 2 and x.ndim < 4:
-            moments = Moments(examples)
-            readers = [(encoder, moments), (None, moments)]
+            orderless, ordered = Moments(examples, (0,)), Moments(examples, (0, 1))
+            readers = [(None, orderless), (None, ordered), (encoder, ordered)]
         candidates = [ModelClassifier(len(models), *pair).to(device) for pair in readers]
-        best = min(candidates, key=lambda one: _train(one, one_hot, x, split, show_progress_bars))
+        losses = torch.stack([_train(c, one_hot, x, split, show_progress_bars) for c in candidates])
+    # The simplest that is within a standard error of the best.
+    excess = losses - losses[losses.mean(1).argmin()]
+    best = candidates[int((excess.mean(1) <= excess.std(1) / tenth**0.5).int().argmax())]
     return Comparison(list(models), encoder, best, one_hot[held_out], x[held_out])
 
 
@@ -179,8 +182,8 @@ def _simulate(
 
 def _train(
     classifier: ModelClassifier, one_hot: Tensor, x: Tensor, split: list[Tensor], show: bool
-) -> float:
-    """Fit, and return the ensemble's cross-entropy on the validation rows."""
+) -> Tensor:
+    """Fit, and return the ensemble's cross-entropy on each validation row."""
 
     def rows(index: Tensor) -> TensorRows:
         prepared = classifier.prepare(x[index])
@@ -190,4 +193,4 @@ def _train(
     loss = ModelClassifier.cross_entropy
     fit(classifier, loss, rows(training), rows(validation), show_progress=show)
     stated = classifier.probabilities(x[validation]).cpu()
-    return -float((stated * one_hot[validation]).sum(1).clamp(min=1e-12).log().mean())
+    return -(stated * one_hot[validation]).sum(1).clamp(min=1e-12).log()

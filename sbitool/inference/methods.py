@@ -27,8 +27,8 @@ from .trainer import Trainer
 class _LikelihoodTrainer(Trainer):
     """What is learned here does not depend on how theta was drawn."""
 
-    def __init__(self, prior: Any, estimator: Any, device: Device, show_progress_bars: bool):
-        super().__init__(prior, estimator, device, show_progress_bars)
+    def __init__(self, prior: Any, estimator: Any, device: Device, show: bool) -> None:
+        super().__init__(prior, estimator, device, show)
         if not self._has_prior:
             name = type(self).__name__
             raise ValueError(

@@ -112,7 +112,7 @@ class ConditionedTarget(Target):
         origin = self.free_space.constrain_unrounded(torch.zeros(len(free), dtype=torch.float64))
         smooth = parent.estimator.gives_posterior and any(space.discrete[c] for c in columns)
         offsets = space.unconstrain(self.complete(origin)[None])[0]
-        offsets = cell_points(space, offsets)[0] if smooth else offsets
+        offsets = cell_points(space, offsets, count=4)[0] if smooth else offsets
         offsets[:, [column for column in free if space.discrete[column]]] = 0
         self.register_buffer("offsets", offsets)
         self.register_buffer("log_weights", (-space.log_jacobian(offsets)).log_softmax(0))

@@ -38,12 +38,12 @@ def _starts(given: Conditional, count: int) -> Tensor:
 def run_chains(
     given: Conditional, count: int, settings: McmcSettings, show_progress: bool
 ) -> tuple[Tensor, dict[str, Any]]:
-    """Chains of ``u`` as ``(steps, chains, m, d)`` with at least ``count`` draws, and diagnostics."""
+    """Chains of ``u`` as ``(steps, chains, m, d)`` with ``count`` draws or more; diagnostics."""
     if len(given) >= _MANY_OBSERVATIONS and settings == McmcSettings():
         # The observations already fill each call, so more chains would only add to the warm-up.
         settings = replace(settings, num_chains=24, warmup_steps=40)
-    elif given.trials and settings == McmcSettings():
-        # Each step is dear here, and tempering has already settled the chains.
+    elif (given.trials or given.estimator.kind == "fmpe") and settings == McmcSettings():
+        # Each step is dear here, and the chains start from about the right distribution.
         settings = replace(settings, warmup_steps=60)
     runs = []
     for part in given.split(_OBSERVATIONS_PER_RUN):

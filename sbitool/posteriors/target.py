@@ -25,9 +25,9 @@ def same_state(a: nn.Module, b: nn.Module) -> bool:
     return checksum(a.state_dict()) == checksum(b.state_dict())
 
 
-def cell_points(bijection: Bijection, u: Tensor) -> Tensor:
-    """``u (..., d)`` as ``(..., k, d)``, with each discrete entry spread evenly over its cell."""
-    jitter = torch.quasirandom.SobolEngine(bijection.dim).draw(_CELL_POINTS) + 0.5 / _CELL_POINTS
+def cell_points(bijection: Bijection, u: Tensor, count: int = _CELL_POINTS) -> Tensor:
+    """``u (..., d)`` as ``(..., count, d)``, with each discrete entry spread evenly over its cell."""
+    jitter = torch.quasirandom.SobolEngine(bijection.dim).draw(count) + 0.5 / count
     theta = bijection.constrain_unrounded(u.detach())[..., None, :]
     spread = bijection.unconstrain(theta.expand(*u.shape[:-1], *jitter.shape), jitter)[0]
     return torch.where(torch.tensor(bijection.discrete, device=u.device), spread, u[..., None, :])
