@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import math
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,6 @@ import numpy as np
 
 from .._messages import check_choice, listed, say
 from ..files.reading import as_observations, read_observations, read_pairs
-from ..files.table import find_columns
 from .config import about
 from .schema import Config, Simulator
 
@@ -26,14 +26,14 @@ MOST_BYTES_IN_MEMORY = 2**30
 
 @dataclass
 class Pairs:
-    """Simulations in memory, or a store too large for that with only its first rows here."""
+    """Simulations in memory. Of a ``store`` too large for that, only the checks' rows are here."""
 
     theta: np.ndarray
     x: np.ndarray
     names: list[str] | None
     x_names: list[str] | None = None
     prior: Any = None
-    store: Path | None = None
+    store: Any = None
 
     def named(self, rows: Any) -> tuple[Any, Any]:
         """Some rows, as DataFrames where the columns have names."""
@@ -70,7 +70,9 @@ def read_data(config: Config) -> Pairs:
 
 def read_store(path: Path, prior: dict[str, str] | None) -> Pairs:
     """The finished rows of a store, with the prior that it records unless one is given."""
+    from ..inference.stored import matching_columns, recorded_prior
     from ..simulation import Store
+    from .folds import CHECK_ROWS, FOLDS
 
     store = Store(path)
     if store.x_shape is None:
@@ -80,17 +82,16 @@ def read_store(path: Path, prior: dict[str, str] | None) -> Pairs:
             f"the store {path} was drawn from a posterior; expected pairs from the prior. "
             "In Python, append them with proposal=."
         )
-    streamed = len(store) * np.prod(store.x_shape) * store.x_dtype.itemsize > MOST_BYTES_IN_MEMORY
-    theta, x = (part.numpy() for part in store.read(0, 1 if streamed else None))
     names = list(prior) if prior else store.names
-    unnamed = store.names == [f"theta_{j}" for j in range(len(names))]
-    order = list(range(len(names))) if unnamed else find_columns(store.names, names)
-    if streamed and order != list(range(len(store.names))):
-        raise ValueError(f"expected a prior for {listed(store.names)}, in that order.")
-    x = x.reshape(len(x), *(store.x_shape or (1,)))
-    return Pairs(
-        theta[:, order], x, names, None, prior or store.prior(), path if streamed else None
-    )
+    order = matching_columns(store, names, len(names))
+    size = len(store) * math.prod(store.x_shape) * store.x_dtype.itemsize
+    held = min(CHECK_ROWS, len(store) // FOLDS) if size > MOST_BYTES_IN_MEMORY else 0
+    start = int(np.flatnonzero(store.status)[-held]) if held else 0
+    theta, x = (part.numpy() for part in store.read(start))
+    store.status = store.status[:start]  # the trainer is shown only the rows before these
+    x = x.reshape(len(x), *(x.shape[1:] or (1,)))
+    chosen = prior or recorded_prior(store)
+    return Pairs(theta[:, order], x, names, None, chosen, store if held else None)
 
 
 def read_observed(

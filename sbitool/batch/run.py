@@ -123,7 +123,7 @@ class Run:
         from .folds import SCARCE_ROWS, choose_folds, usable_rows
 
         if pairs.store:
-            return None, [], False
+            return slice(0), [np.arange(len(pairs.x))], False
         usable = usable_rows(pairs.theta, pairs.x, bool(self.config.estimator.allow_missing))
         folds, scarce = choose_folds(usable, self.config.seed), len(usable) <= SCARCE_ROWS
         return slice(None) if scarce else _without(folds[0], pairs), folds, scarce
@@ -157,14 +157,11 @@ class Run:
         rows, folds, scarce = self.split(pairs)
         posterior = self.fit(self.config, pairs, rows, self.checkpoints / "posterior.checkpoint")
         self._save(posterior)
-        if pairs.store:
-            self.rows = {
-                "simulations": len(sbitool.Store(pairs.store)),
-                "check": "validation pairs",
-            }
-            return self._check(posterior)
-        checked = np.concatenate(folds)
-        self.rows = {"simulations": len(pairs.x), "trained_on": len(pairs.theta[rows])}
+        checked, on_disk = np.concatenate(folds), len(pairs.store or ())
+        self.rows = {
+            "simulations": on_disk + len(pairs.x),
+            "trained_on": on_disk + len(pairs.theta[rows]),
+        }
         if not scarce:
             self.rows["check"] = "held out"
             note = f"The checks used {len(checked):,} rows that were held out of training."

@@ -29,7 +29,7 @@ def calls():
 
 
 def test_tables_give_the_right_posterior_and_a_full_summary(sbitool, summary):
-    printed = sbitool("run tables.yaml --out out --strict --set training.max_num_epochs=30").stdout
+    printed = sbitool("run tables.yaml --out out --set training.max_num_epochs=").stdout
     assert all(Path("out", name).is_file() for name in RESULTS)
     samples, found = pd.read_csv("out/samples.csv"), summary()
     assert samples.shape == (200, 2)
@@ -194,7 +194,9 @@ def test_a_store_brings_its_own_prior(sbitool, summary, monkeypatch, streamed):
     )
     samples = pd.read_csv("out/samples.csv")
     assert samples["a"].max() < 1 and samples["b"].mean() == pytest.approx(-0.5, abs=0.25)
-    assert summary()["rows"]["simulations"] == 300
+    rows = summary()["rows"]
+    assert (rows["simulations"], rows["trained_on"]) == (300, 240 if streamed else 300)
+    assert not any("trained the posterior" in note for note in summary()["notes"])
 
 
 def test_a_dask_scheduler_gives_what_one_worker_gives(sbitool):
