@@ -12,7 +12,8 @@ from .._tensors import as_theta, column_names
 from ..priors import Bijection, EmpiricalPrior, as_prior, build_bijection
 from ..training.rows import Batch
 from .densities import with_sizes
-from .encoder import Encoder, read_rows, usable_rows
+from .encoder import Encoder
+from .rows import read_rows, usable_rows
 from .spec import OWN_MODULE, EstimatorSpec
 
 _KINDS: dict[str, type[Estimator]] = {}
@@ -48,11 +49,9 @@ class Estimator(nn.Module):
     ) -> None:
         super().__init__()
         self.dim, self.names, self.bijection = bijection.dim, names, bijection
-        self.encoder = Encoder(spec, x_shape, x_names)
-        # The encoder's copy stands in for the user's module from here on.
-        own = isinstance(spec.embedding_net, nn.Module)
-        spec = replace(spec, embedding_net=self.encoder.embedding) if own else spec
-        self.spec = with_sizes(spec, self.dim)
+        # A density of x models the entries themselves, however many there are.
+        self.encoder = Encoder(spec, x_shape, x_names, automatic=self.kind != "nle")
+        self.spec = with_sizes(self.encoder.spec, self.dim)
         self.register_buffer("examples", torch.zeros(_EXAMPLES, self.dim))
 
     @classmethod

@@ -16,7 +16,7 @@ from .densities import build_density, mixed, softened
 
 
 class PosteriorEstimator(Estimator):
-    """``theta`` becomes unbounded ``u``, a linear fit standardises that, and a density does the rest."""
+    """Theta becomes unbounded ``u``, a linear fit standardises it, and a density does the rest."""
 
     kind = "npe"
     gives_posterior = True
@@ -29,7 +29,7 @@ class PosteriorEstimator(Estimator):
 
     def fit_start(self, u: Tensor, x: Tensor) -> None:
         if self.spec.z_score_theta != "none":
-            features = self.encoder.prepare(x).flatten(1)
+            features = self.encoder.prepare(x) if len(self.start.slope) else u[:, :0]
             self.start.fit(u, features, shared=self.spec.z_score_theta == "structured")
 
     def prepare(self, theta: Tensor, x: Tensor) -> Batch:
@@ -39,6 +39,9 @@ class PosteriorEstimator(Estimator):
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         z, prepared, log_det = batch
+        if not self.training:
+            # Early stopping should judge rows with gaps too.
+            prepared = self.encoder.with_gaps(prepared)
         loss = softened(-self.density.log_prob(z, self.encoder(prepared)), self.dim)
         return (loss - log_det).squeeze(-1)
 

@@ -13,18 +13,20 @@ from .._tensors import Constant, has_float64
 
 _LINEAR_RANGE = 3.0
 _BLOCK = 2**18
+_MOST_SHARED = 2**22
 
 
 class Scaler(nn.Module):
     """Takes logs of skewed positive entries, centres, scales, and squashes the tails.
 
     The constants have shape ``shape``, and broadcast against a row: ``()`` shares one set
-    between all entries. NaN stays NaN. A new scaler is the identity.
+    between all entries. Shared constants are a mean and an sd, and only outliers are squashed,
+    so a trace keeps its form. NaN stays NaN. A new scaler is the identity.
     """
 
     low: Tensor
     high: Tensor
-    modes: Tensor
+    reach: Tensor
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -34,20 +36,31 @@ class Scaler(nn.Module):
         self.scale = Constant(torch.ones(shape))
         self.register_buffer("low", torch.full(shape, -math.inf))
         self.register_buffer("high", torch.full(shape, math.inf))
+        self.register_buffer("reach", torch.tensor(_LINEAR_RANGE))
         self._logs: bool | None = None
 
     def fit(self, x: Tensor, logs: bool = True) -> list[int]:
         """Set the constants from rows on the host, and return the entries that are constant."""
+        varying = [axis - len(self.shape) for axis, side in enumerate(self.shape) if side > 1]
+        shared = math.prod(self.shape) < math.prod(x.shape[1:])
+        x = x[: max(1, _MOST_SHARED // math.prod(x.shape[1:]))] if shared else x
+        x = x.movedim(varying, list(range(-len(varying), 0)))
         rows = x.double().numpy().reshape(-1, math.prod(self.shape))
         rows = np.where(np.isfinite(rows), rows, np.nan)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", RuntimeWarning)  # entries that were never observed
             knee = _knees(rows) if logs else np.zeros(rows.shape[1])
+            if shared and knee.any():
+                # A logarithm bends a trace's form, which only decades of range are worth.
+                knee = np.where(_quantiles(rows, [0.99])[0] > 300 * knee, knee, 0.0)
             if knee.any():
                 rows = np.where(knee > 0, np.arcsinh(rows / np.where(knee > 0, knee, 1)), rows)
             least, low, centre, high, most = _quantiles(rows, [0, 0.05, 0.5, 0.95, 1])
             # Sparse entries have no quantile range.
             scale = np.where(high > low, (high - low) / 3.29, (most - least) / 2)
+            if shared:
+                centre, scale, reach = _shared_moments(rows)
+                self.reach = torch.tensor(reach, dtype=torch.float32)
         constant = ~(scale > 0)
         centre, scale = np.nan_to_num(centre), np.where(constant, 1.0, scale)
         self.knee, self.centre, self.scale = (
@@ -63,7 +76,7 @@ class Scaler(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Scaled float32 rows on this module's device, from rows of any dtype and device."""
         scaled = self._standardise(x).clamp_(-1e4, 1e4)
-        inner = scaled.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
+        inner = scaled.clamp(-self.reach, self.reach)
         excess = scaled.sub_(inner)
         return inner.add_(excess.abs().log1p_().mul_(excess.sign()))
 
@@ -97,6 +110,17 @@ def _quantiles(rows: np.ndarray, levels: list[float]) -> np.ndarray:
     last = np.maximum(np.isfinite(rows).sum(0) - 1, 0)
     index = np.rint(np.multiply.outer(levels, last)).astype(int)
     return np.take_along_axis(np.sort(rows, 0), index, 0)
+
+
+def _shared_moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each column's mean and sd without its gross outliers, and how many sds the rest reach."""
+    low, high = _quantiles(rows, [0.001, 0.999])
+    span = np.where(high > low, 2 * (high - low), np.inf)
+    rows = np.where((rows >= low - span) & (rows <= high + span), rows, np.nan)
+    # Taken from one of the values, a constant column has an sd of exactly 0.
+    mean, sd = low + np.nanmean(rows - low, 0), np.nanstd(rows - low, 0)
+    reach = np.nan_to_num(np.nanmax(abs(rows - mean), 0) / sd, posinf=0).max()
+    return mean, sd, max(_LINEAR_RANGE, 1.5 * float(reach))
 
 
 def _knees(rows: np.ndarray) -> np.ndarray:
