@@ -13,8 +13,6 @@ from ..nets.flow import SplineFlow
 from ..nets.network import ResidualMLP
 from .spec import EstimatorSpec
 
-S = dict(hidden=32, transforms=4, bins=10)
-
 
 def _standard_normal(z: Tensor) -> Tensor:
     return -0.5 * (z**2 + math.log(math.tau)).sum(-1)
@@ -98,9 +96,9 @@ def with_sizes(spec: EstimatorSpec, dim: int) -> EstimatorSpec:
     """``spec`` with the sizes that the user left open filled in."""
     return replace(
         spec,
-        hidden_features=spec.hidden_features or (S["hidden"] if spec.model == "nsf" else 64),
-        num_transforms=spec.num_transforms or S["transforms"],
-        num_bins=spec.num_bins or S["bins"],
+        hidden_features=spec.hidden_features or (32 if spec.model == "nsf" else 64),
+        num_transforms=spec.num_transforms or 5,
+        num_bins=spec.num_bins or 8,
     )
 
 

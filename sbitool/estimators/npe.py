@@ -10,6 +10,7 @@ from torch import Tensor
 from .._random import seeded
 from .._tensors import as_shape, as_tensor, as_theta
 from ..nets.linear_start import LinearStart
+from ..nets.summaries import Summaries
 from ..training.rows import Batch
 from .base import Estimator
 from .densities import build_density, mixed, softened
@@ -24,16 +25,21 @@ class PosteriorEstimator(Estimator):
     def __init__(self, *description: Any) -> None:
         super().__init__(*description)
         regressed = self.encoder.is_plain and self.spec.z_score_theta in ("auto", "independent")
-        self.start = LinearStart(self.dim, self.encoder.size if regressed else 0)
-        self.density = build_density(self.spec, self.dim, self.encoder.size)
+        self.summaries = Summaries(self.dim, self.encoder.size, wanted=regressed)
+        self.start = LinearStart(self.dim, self.summaries.size if regressed else 0)
+        self.density = build_density(self.spec, self.dim, self.summaries.size)
 
     def fit_start(self, u: Tensor, x: Tensor) -> None:
         if self.spec.z_score_theta != "none":
             features = self.encoder.prepare(x) if len(self.start.slope) else u[:, :0]
+            features = self.summaries.fit(u, features)
             self.start.fit(u, features, shared=self.spec.z_score_theta == "structured")
 
+    def prepare_x(self, x: Tensor) -> Tensor:
+        return self.summaries(self.encoder.prepare(x))
+
     def prepare(self, theta: Tensor, x: Tensor) -> Batch:
-        (u, log_det), prepared = self.unbounded(theta), self.encoder.prepare(x)
+        (u, log_det), prepared = self.unbounded(theta), self.prepare_x(x)
         z = self.start(u, self.start.centre(prepared.flatten(1)))
         return z[:, None], prepared, (log_det + self.start.log_det)[:, None]
 
@@ -50,7 +56,7 @@ class PosteriorEstimator(Estimator):
         return torch.cat([self.start.centre(prepared.flatten(1)), self.encoder(prepared)], -1)
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.embed(self.encoder.prepare(x))
+        return self.embed(self.prepare_x(x))
 
     def member_log_density(self, u: Tensor, context: Tensor) -> Tensor:
         """Each member's ``log_density``, ``(members, m, r)``."""

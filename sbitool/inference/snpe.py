@@ -57,6 +57,7 @@ class SNPE(Trainer):
                 "Failed simulations bias the atomic loss: it cannot learn that they fail, and may "
                 "put mass there. posterior.truncated_prior() and infer have no such bias."
             )
+        assert isinstance(estimator, PosteriorEstimator)
         prepare = partial(_prepare_atoms, estimator, self.prior)
         training, validation = (self._pairs.rows(index, prepare, True) for index in split)
         return partial(_atomic_loss, atoms=atoms), training, validation
@@ -66,13 +67,13 @@ NPE = SNPE
 
 
 def _prepare_atoms(
-    estimator: Estimator, prior: BasePrior, theta: Tensor, x: Tensor, origin: Tensor
+    estimator: PosteriorEstimator, prior: BasePrior, theta: Tensor, x: Tensor, origin: Tensor
 ) -> Batch:
     u, log_det = estimator.unbounded(theta)
     # Read back through the bijection, so that a row on a bound has a finite density.
     log_prior = prior.log_prob(estimator.bijection.constrain_unrounded(u)) - log_det
     from_prior = (origin == Origin.PRIOR).to(u.device)
-    return u, estimator.encoder.prepare(x), log_prior.nan_to_num(neginf=0.0), from_prior
+    return u, estimator.prepare_x(x), log_prior.nan_to_num(neginf=0.0), from_prior
 
 
 def _atomic_loss(estimator: PosteriorEstimator, *batch: Tensor, atoms: int) -> Tensor:

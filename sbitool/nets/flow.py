@@ -8,10 +8,18 @@ from torch import Tensor
 from .network import Network, residual_trunk
 from .program import Op, Program, Value
 
-K = dict(trunk=48, blocks=2, layers=2, full=1)
+# These fix the layout of the weights, and so are part of the posterior file's format.
+_LEAST_TRUNK_WIDTH = 48
+_TRUNK_BLOCKS = 2
+_MOST_CORRELATED = 16
 
 
 class SplineFlow(Network):
+    """A conditional Gaussian, then ``transforms`` spline couplings with learned linear mixing.
+
+    One residual trunk on the context serves every layer. Untrained, the flow is a standard normal.
+    """
+
     def __init__(
         self, dim: int, context: int, hidden: int, transforms: int, bins: int, members: int = 1
     ) -> None:
@@ -23,72 +31,52 @@ class SplineFlow(Network):
         super().__init__(density, sampler, members=members)
 
     def log_prob(self, z: Tensor, context: Tensor) -> Tensor:
+        """``(members, m, r)`` for ``z (m, r, dim)`` and ``context (m, c)``."""
         return self.run(context, z[None]).squeeze(-1)
 
     def sample(self, count: int, context: Tensor) -> Tensor:
+        """``(members, m, count, dim)`` draws, which carry no gradient."""
         noise = torch.randn(self.members, len(context), count, self.dim, device=context.device)
-        return self.run(context, noise, program=1)
+        with torch.no_grad():
+            return self.run(context, noise, program=1)
 
     def _write(self, program: Program) -> Value:
-        state = residual_trunk(program, program.context, K["trunk"], K["blocks"])
-        features = program.silu(state)
-        z = program.z
-        stages = [-1, *range(self.transforms)]
-        for stage in reversed(stages) if program.inverse else stages:
-            z = (
-                self._gaussian(program, z, features)
-                if stage < 0
-                else self._coupling(program, z, features, stage)
-            )
-        return z
+        width = max(self.hidden, _LEAST_TRUNK_WIDTH)
+        features = program.silu(residual_trunk(program, program.context, width, _TRUNK_BLOCKS))
+        z = program.z if program.inverse else self._gaussian(program, program.z, features)
+        for number in sorted(range(self.transforms), reverse=program.inverse):
+            z = self._coupling(program, z, features, f"coupling.{number}")
+        return self._gaussian(program, z, features) if program.inverse else z
 
     def _gaussian(self, program: Program, z: Value, features: Value) -> Value:
-        dim = self.dim
-        skip = program.linear("skip", program.context, 2 * dim, gain=0)
-        steps = [(Op.AFFINE, program.linear("affine", features, 2 * dim, skip=skip, gain=0))]
-        if dim > 1:
-            source = features if K["full"] else features.part(0, 0)
-            steps.append((Op.SHEAR, program.linear("shear", source, dim * (dim - 1) // 2, gain=0)))
-            if K.get("post", 1):
-                steps.append((Op.AFFINE, program.linear("rescale", source, 2 * dim, gain=0)))
-        for op, raw in reversed(steps) if program.inverse else steps:
-            z = program.add(op, z, raw)
-        return z
-
-    def _coupling(self, program: Program, z: Value, features: Value, stage: int) -> Value:
-        dim, name = self.dim, f"coupling.{stage}"
-        kept = dim // 2
-        moved = dim - kept
-        if dim > 1:
-            mixing = program.linear(
-                f"{name}.mix", features.part(0, 0), dim * (dim - 1) // 2, gain=0
-            )
+        skip = program.linear("skip", program.context, 2 * self.dim, gain=0)
+        affine = program.linear("affine", features, 2 * self.dim, skip=skip, gain=0)
+        # Many parameters have too many correlations to learn as functions of the context.
+        source = features if self.dim <= _MOST_CORRELATED else features.part(0, 0)
         if program.inverse:
-            z = program.add(Op.SHEAR, z, mixing) if dim > 1 else z
-            active, passive = z.part(0, moved), z.part(moved, dim)
+            return program.add(Op.AFFINE, self._shear(program, z, source, "shear"), affine)
+        return self._shear(program, program.add(Op.AFFINE, z, affine), source, "shear")
+
+    def _shear(self, program: Program, z: Value, source: Value, name: str) -> Value:
+        entries = self.dim * (self.dim - 1) // 2
+        if not entries:
+            return z
+        return program.add(Op.SHEAR, z, program.linear(name, source, entries, gain=0))
+
+    def _coupling(self, program: Program, z: Value, features: Value, name: str) -> Value:
+        """Warp the second half given the first, swap the halves, and mix them."""
+        dim, kept, constant = self.dim, self.dim // 2, features.part(0, 0)
+        if program.inverse:
+            z = self._shear(program, z, constant, f"{name}.mixing")
+            active, passive = z.part(0, dim - kept), z.part(dim - kept, dim)
         else:
             passive, active = z.part(0, kept), z.part(kept, dim)
         hidden = program.linear(f"{name}.context", features, self.hidden)
-        if kept:
-            hidden = program.linear(
-                f"{name}.in", passive, self.hidden, skip=hidden, gain=K.get("zg", 1)
-            )
-        for layer in range(1, K["layers"]):
-            hidden = program.linear(
-                f"{name}.{layer}",
-                program.silu(hidden),
-                self.hidden,
-                skip=hidden if K.get("res") else None,
-            )
-        size = moved * (3 * self.bins - 1)
-        extra = 2 * moved if K.get("aff") else 0
-        raw = program.linear(f"{name}.out", program.silu(hidden), size + extra, gain=0)
-        steps = [(Op.AFFINE, raw.part(size, size + extra))] if extra else []
-        steps.append((Op.SPLINE, raw.part(0, size)))
-        for op, r in reversed(steps) if program.inverse else steps:
-            active = program.add(op, active, r)
-        if dim == 1:
-            return active
+        hidden = program.linear(f"{name}.input", passive, self.hidden, skip=hidden, gain=1.5)
+        hidden = program.linear(f"{name}.hidden", program.silu(hidden), self.hidden)
+        size = active.size * (3 * self.bins - 1)
+        knots = program.linear(f"{name}.knots", program.silu(hidden), size, gain=0)
+        active = program.add(Op.SPLINE, active, knots)
         if program.inverse:
             return program.join(passive, active)
-        return program.add(Op.SHEAR, program.join(active, passive), mixing)
+        return self._shear(program, program.join(active, passive), constant, f"{name}.mixing")

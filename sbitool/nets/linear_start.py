@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-_PENALTIES = torch.logspace(-7, 2, 37, dtype=torch.float64)
+from .ridge import robust_ridge
+
 _MOST_FEATURES = 2000
 
 
@@ -40,10 +41,9 @@ class LinearStart(nn.Module):
             self.intercept = u.mean().expand(u.shape[1]).float().clone()
             covariance = u.var() * identity
         else:
-            tidy = _typical(u, 20) & _typical(features, 8)
-            residuals = self._regress(u[tidy], features[tidy])
-            tidy[tidy.clone()] = _typical(residuals, 10)
-            residuals = self._regress(u[tidy], features[tidy])
+            slope, intercept, residuals, tidy = robust_ridge(features, u)
+            self.slope, self.intercept = slope.float().contiguous(), intercept.float()
+            residuals = residuals[tidy]
             covariance = residuals.T @ residuals / len(residuals)
             shrinkage = u.shape[1] / (len(residuals) + u.shape[1])
             covariance = covariance.lerp(covariance * identity, shrinkage)
@@ -51,27 +51,6 @@ class LinearStart(nn.Module):
         self.colouring = colouring.float().contiguous()
         self.whitening = colouring.inverse().float().contiguous()
         self.log_det = -colouring.diagonal().log().sum().float()
-
-    def _regress(self, u: Tensor, features: Tensor) -> Tensor:
-        """Choose each column's penalty by leave-one-out error, and return those errors."""
-        count, mean, offset = len(u), u.mean(0), features.mean(0)
-        u, features = u - mean, features - offset
-        energy, axes = torch.linalg.eigh(features.T @ features)
-        scores = features @ axes
-        gains = 1 / (energy.clamp(min=0) + count * _PENALTIES[:, None])
-        fitted = scores.T @ u
-        leverage = 1 / count + scores**2 @ gains.T
-        errors = torch.stack(
-            [
-                (u - scores @ (gain[:, None] * fitted)) / (1 - share[:, None]).clamp(min=1e-9)
-                for gain, share in zip(gains, leverage.T, strict=True)
-            ]
-        )
-        best = (errors**2).sum(1).argmin(0)
-        slope = axes @ (gains[best].T * fitted)
-        self.slope = slope.float().contiguous()
-        self.intercept = (mean - offset @ slope).float()
-        return errors[best, :, torch.arange(u.shape[1])].T
 
     def centre(self, features: Tensor) -> Tensor:
         """The regression's prediction, ``(m, d)`` for ``(m, f)``."""
@@ -82,13 +61,3 @@ class LinearStart(nn.Module):
 
     def inverse(self, z: Tensor, centre: Tensor) -> Tensor:
         return z @ self.colouring + centre
-
-
-def _typical(rows: Tensor, limit: float) -> Tensor:
-    """Rows within ``limit`` robust sds in every column; all rows if over 5% would be lost."""
-    if rows.shape[1] == 0:
-        return torch.ones(len(rows), dtype=torch.bool)
-    distance = (rows - rows.median(0).values).abs()
-    spread = distance.kthvalue(max(1, int(0.9 * len(rows))), 0).values / 1.645
-    typical = ((distance <= limit * spread) | (spread == 0)).all(1)
-    return typical if typical.float().mean() >= 0.95 else torch.ones_like(typical)

@@ -19,7 +19,6 @@ class Mixture(nn.Module):
     roots: Tensor
     whitening: Tensor
     log_scales: Tensor
-    most_log_weight: Tensor
 
     def __init__(self, weights: Tensor, means: Tensor, roots: Tensor) -> None:
         super().__init__()
@@ -32,7 +31,6 @@ class Mixture(nn.Module):
         self.register_buffer(
             "log_scales", log_scales.float() + means.shape[1] / 2 * math.log(math.tau)
         )
-        self.register_buffer("most_log_weight", torch.tensor(math.inf))
 
     @classmethod
     def blank(cls, components: int, dim: int) -> Mixture:
@@ -64,8 +62,8 @@ class Mixture(nn.Module):
         return value.logaddexp(torch.where(rest > 1e-5, rest, 0.0).log() + log_prior)
 
     def log_weight(self, u: Tensor, log_prior: Tensor) -> Tensor:
-        """Prior over mixture, capped where the mixture gave too few rows to learn from."""
-        return (log_prior - self.log_prob(u, log_prior)).minimum(self.most_log_weight)
+        """The log of prior over mixture."""
+        return log_prior - self.log_prob(u, log_prior)
 
     def sample(self, count: int) -> Tensor:
         """``(count, d)`` draws from the Gaussians alone."""
@@ -86,6 +84,29 @@ def fit_mixture(u: Tensor, most_components: int = 16) -> Mixture:
             best, best_score = mixture, score
         components *= 2
     return best
+
+
+def one_per_mode(mixture: Mixture) -> Mixture:
+    """Merge the components that stand on one hill into a Gaussian with their moments."""
+    means, count = mixture.means, len(mixture.means)
+    steps = torch.linspace(0, 1, 17)[:, None, None, None]
+    paths = mixture.log_prob(means[:, None].lerp(means[None], steps))
+    heights = mixture.log_prob(means)
+    # Each component joins the nearest higher one that it can reach without crossing a valley.
+    reachable = (paths.amin(0) > heights[:, None] - 1) & (heights > heights[:, None])
+    distances = ((means - means[:, None]) @ mixture.whitening).norm(dim=-1)
+    nearest = distances.where(reachable, math.inf).argmin(1)
+    summit = nearest.where(reachable.any(1), torch.arange(count))
+    for _ in range(count.bit_length()):
+        summit = summit[summit]
+    shares = ((summit == summit.unique()[:, None]) * mixture.weights).double()
+    weights = shares.sum(1)
+    shares = shares / weights[:, None]
+    centres, roots = shares @ means.double(), mixture.roots.double()
+    offsets = means - centres[:, None]
+    spreads = roots @ roots.mT + offsets[..., None] * offsets[..., None, :]
+    covariances = (shares[..., None, None] * spreads).sum(1)
+    return Mixture(weights, centres, torch.linalg.cholesky(covariances))
 
 
 def _em(u: Tensor, components: int, steps: int = 20) -> tuple[Mixture, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def same_state(a: nn.Module, b: nn.Module) -> bool:
 
 
 def cell_points(bijection: Bijection, u: Tensor, count: int = _CELL_POINTS) -> Tensor:
-    """``u (..., d)`` as ``(..., count, d)``, with each discrete entry spread evenly over its cell."""
+    """``u (..., d)`` as ``(..., count, d)``, with discrete entries spread over their cells."""
     jitter = torch.quasirandom.SobolEngine(bijection.dim).draw(count) + 0.5 / count
     theta = bijection.constrain_unrounded(u.detach())[..., None, :]
     spread = bijection.unconstrain(theta.expand(*u.shape[:-1], *jitter.shape), jitter)[0]
@@ -140,11 +141,23 @@ class Conditional:
             log_weights = self.log_density(u) - self.estimator.log_density(u, self.context)
         return u, log_weights.nan_to_num(-math.inf, neginf=-math.inf)
 
+    def _undo_proposals(self, u: Tensor) -> Tensor:
+        first, proposals = self.target.old_prior or self.target.prior, self.target.proposals
+        assert proposals is not None
+        return proposals.log_weight(u, first.log_prob_unbounded(u))
+
+    @cached_property
+    def _most_log_weight(self) -> Tensor:
+        """A cap, ``(m, 1)``: weights are largest in the flow's tails, where it is least right."""
+        count = 4096 if len(self) == 1 else 1024
+        with torch.no_grad(), seeded(0, self.estimator.device):
+            log_weights = self._undo_proposals(self.estimator.draw(count, self.context))
+        return log_weights.nan_to_num(-math.inf).topk(count // 100, 1).values[:, -1:]
+
     def _correction(self, u: Tensor) -> Tensor:
         target, log_weights = self.target, u.new_zeros(u.shape[:-1])
         if target.proposals is not None:
-            first = target.old_prior or target.prior
-            log_weights = target.proposals.log_weight(u, first.log_prob_unbounded(u))
+            log_weights = self._undo_proposals(u).minimum(self._most_log_weight)
         if target.old_prior is None and not target.leaks:
             return log_weights
         theta = self.bijection.constrain(u)

@@ -1,0 +1,55 @@
+"""Ridge regression on the host, in float64."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+_PENALTIES = torch.logspace(-7, 2, 28, dtype=torch.float64)
+
+
+def robust_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Regress ``targets (n, d)`` on ``features (n, f)``, leaving out a few wild rows.
+
+    Returns the slope, the intercept, each row's error when it is left out of the fit, and a mask
+    of the rows that were used.
+    """
+    features, targets = features.double(), targets.double()
+    tidy = _typical(targets, 20) & _typical(features, 8)
+    slope, intercept, errors = _ridge(features[tidy], targets[tidy])
+    still = _typical(errors, 10)
+    if not still.all():
+        tidy[tidy.clone()] = still
+        slope, intercept, errors = _ridge(features[tidy], targets[tidy])
+    residuals = targets - features @ slope - intercept
+    residuals[tidy] = errors
+    return slope, intercept, residuals, tidy
+
+
+def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each target gets the penalty with the least leave-one-out error."""
+    count, mean, offset = len(targets), targets.mean(0), features.mean(0)
+    targets, features = targets - mean, features - offset
+    energy, axes = torch.linalg.eigh(features.T @ features)
+    scores = features @ axes
+    gains = 1 / (energy.clamp(min=0) + count * _PENALTIES[:, None])
+    fitted = scores.T @ targets
+    slack = (1 - 1 / count - scores**2 @ gains.T).clamp(min=1e-9)
+    losses = [
+        ((targets - scores @ (gain[:, None] * fitted)) / share[:, None]).square().sum(0)
+        for gain, share in zip(gains, slack.T, strict=True)
+    ]
+    best = torch.stack(losses).argmin(0)
+    weights = gains[best].T * fitted
+    slope = axes @ weights
+    return slope, mean - offset @ slope, (targets - scores @ weights) / slack[:, best]
+
+
+def _typical(rows: Tensor, limit: float) -> Tensor:
+    """Rows within ``limit`` robust sds in every column; all rows if over 5% would be lost."""
+    if rows.shape[1] == 0:
+        return torch.ones(len(rows), dtype=torch.bool)
+    distance = (rows - rows.median(0).values).abs()
+    spread = distance.kthvalue(max(1, int(0.9 * len(rows))), 0).values / 1.645
+    typical = ((distance <= limit * spread) | (spread == 0)).all(1)
+    return typical if typical.float().mean() >= 0.95 else torch.ones_like(typical)
