@@ -59,6 +59,8 @@ class NLE(_LikelihoodTrainer):
     """
 
     estimator_type = LikelihoodEstimator
+    # Many trials multiply any wiggle in the likelihood, so it is kept smoother than a posterior.
+    defaults = {"weight_decay": 0.4}
 
     def __init__(
         self,

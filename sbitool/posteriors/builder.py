@@ -36,6 +36,12 @@ def build_posterior(
             f"sample_with={sample_with!r} needs an estimator of the posterior (SNPE or FMPE). "
             "With this method, use sample_with='mcmc'."
         )
+    has_steps = any(part.jittered for part in estimator.bijection.parts)
+    if not direct and mcmc.method != "slice" and has_steps:
+        raise ValueError(
+            f"mcmc_method={mcmc_method!r} follows gradients, and a likelihood has none along an "
+            "integer or categorical parameter. Use mcmc_method='slice'."
+        )
     if (sample_with == "importance") != callable(log_likelihood):
         raise ValueError(
             "sample_with='importance' and log_likelihood= go together: the second is a function "

@@ -159,4 +159,4 @@ class _Slice(Conditional):
         if not self.estimator.gives_posterior:
             return super().log_normaliser()
         with torch.no_grad(), seeded(0, self.estimator.device):
-            return torch.cat([log_integral(part) for part in self.split(16)])
+            return torch.cat([log_integral(part) for part in self.split(256)])
