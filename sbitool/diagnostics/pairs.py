@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._messages import warn
+from .._random import draw_seed
 from .._tensors import as_floats, as_tensor, as_theta, column_names, to_device
 from ..estimators.encoder import Encoder
 from ..estimators.rows import is_ragged
@@ -72,7 +73,7 @@ def prepare_pairs(posterior: Any, theta: Any, x: Any, proposal: Any = None) -> P
             "These are the validation pairs, which early stopping saw, so the verdict may be "
             "slightly kind. Pass fresh pairs for a stricter one."
         )
-    names = getattr(posterior, "names", None)
+    names = getattr(posterior, "names", getattr(getattr(posterior, "prior", None), "names", None))
     names = column_names(theta) if names is None else list(names)
     x_names = getattr(posterior, "x_names", None) or column_names(x)
     pairs = _as_pairs(posterior, theta, x, names, x_names)
@@ -98,7 +99,7 @@ def prepare_pairs(posterior: Any, theta: Any, x: Any, proposal: Any = None) -> P
 def _as_pairs(
     posterior: Any, theta: Any, x: Any, names: list[str] | None, x_names: list[str] | None
 ) -> Pairs:
-    named = getattr(getattr(posterior, "prior", None), "named", True)
+    named = names and names != _default_names(len(names))
     theta = as_theta(theta, len(names) if names else None, names if named else None).detach()
     x = _as_data(posterior, x, "x", x_names)
     if isinstance(x, Tensor) and x.ndim < 2:
@@ -108,7 +109,11 @@ def _as_pairs(
             f"theta has {len(theta)} rows and x has {len(x)}; expected one x for each theta, "
             "and at least one pair."
         )
-    return Pairs(theta, x, names or [f"theta_{i}" for i in range(theta.shape[1])], x_names)
+    return Pairs(theta, x, names or _default_names(theta.shape[1]), x_names)
+
+
+def _default_names(dim: int) -> list[str]:
+    return [f"theta_{index}" for index in range(dim)]
 
 
 def _as_data(posterior: Any, value: Any, what: str, names: list[str] | None) -> Data:
@@ -228,7 +233,9 @@ def call_with(method: Callable[..., Any], *arguments: Any, **options: Any) -> An
 
 def draw(posterior: Any, x: Data, count: int) -> Tensor:
     """``count`` draws for each row of ``x``, as floats of shape ``(count, m, d)``."""
-    draws = call_with(posterior.sample_batched, (count,), x, show_progress_bars=False)
+    # A posterior with a generator of its own follows our seed only if it is handed one.
+    options = {"seed": draw_seed() % 2**31, "show_progress_bars": False}
+    draws = call_with(posterior.sample_batched, torch.Size([count]), x, **options)
     draws = as_floats(as_tensor(draws, "The result of sample_batched").detach())
     if draws.ndim not in (2, 3) or draws.shape[:2] != (count, len(x)):
         raise ValueError(

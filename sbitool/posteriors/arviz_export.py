@@ -25,7 +25,7 @@ def to_arviz(posterior: Any, x: Any = None) -> Any:
     chains = posterior.last_chains
     chains = draws.reshape(_DRAWS, _CHAINS, -1) if chains is None else chains
     observed = posterior.default_x if x is None else posterior.estimator.encoder.observations(x)
-    groups = {
+    groups: dict[str, Any] = {
         "posterior": dict(zip(posterior.names, chains.cpu().numpy().T.copy(), strict=True)),
         "observed_data": {"x": observed[0].cpu().numpy().copy()},
     }

@@ -212,6 +212,14 @@ def test_a_seed_repeats_the_report_on_any_device(device):
     assert first.ranks.device == device and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_seed_reaches_a_posterior_with_its_own_generator():
+    def sample(shape, x, seed=None):
+        return SHRINK * x.numpy() + SD * np.random.default_rng(seed).normal(size=(*shape, *x.shape))
+
+    theta, x = pairs(100)
+    assert torch.equal(*(check(Posterior(sample), theta, x, seed=3).ranks for _ in range(2)))
+
+
 def test_the_report_reads_well_as_text_and_in_a_notebook():
     report = check(Posterior(Gaussian(width=0.5).sample_batched, names=["<b>"]), *pairs(200, 1))
     assert list(report) == ["calibration", "information"]
