@@ -11,6 +11,7 @@ from .ridge import robust_ridge
 
 _MOST_FEATURES = 500
 _MOST_PAIRED = 12
+_AMPLE_ROWS = 500
 
 
 class Summaries(nn.Module):
@@ -27,6 +28,7 @@ class Summaries(nn.Module):
     noise: Tensor
     estimate: Tensor
     pairs: Tensor
+    damping: Tensor
 
     def __init__(self, dim: int, features: int, wanted: bool = True) -> None:
         super().__init__()
@@ -40,14 +42,15 @@ class Summaries(nn.Module):
             self.register_buffer("signal", torch.zeros(dim + terms + 1, features))
             self.register_buffer("noise", torch.ones(features))
             self.register_buffer("estimate", torch.zeros(2 * features + terms + 1, dim))
-            # The entries together weigh as much as the estimates do.
-            self.damping = math.sqrt(dim / features)
+            self.register_buffer("damping", torch.ones(()))
 
     def fit(self, u: Tensor, x: Tensor) -> Tensor:
         """Fit on the host. Returns ``forward(x)``, but with each row left out of its own fit."""
         if not self.active:
             return x
         u = (u - u.mean(0)) / u.std(0).clamp(min=1e-12)
+        # The fewer rows per entry, the more the network should lean on the estimates.
+        self.damping = torch.tensor(min(1.0, math.sqrt(len(x) / (_AMPLE_ROWS * x.shape[1]))))
         self.guess = _regress(x, u)[0]
         self.signal, residuals = _regress(self._terms(x), x)
         self.noise = residuals.abs().kthvalue(math.ceil(0.68 * len(x)), 0).values + 1e-3

@@ -8,7 +8,7 @@ from numbers import Real
 
 from .._messages import check_count
 
-T = dict(lr=3e-3, wd=0.1, batch=256, pat=250, decay=0.5, ema=0.99, delta=2e-3, b2=0.99, warm=50)
+T = dict(lr=5e-3, wd=0.1, batch=256, pat=250, decay=0.5, ema=0.99, delta=2e-3, b2=0.99, warm=50)
 
 
 def check_positive(name: str, value: object) -> None:

@@ -1,0 +1,95 @@
+"""The parts of one call of ``infer``: how it simulates, and how it trains."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._messages import SbiWarning
+from .._tensors import has_float64
+from ..estimators import posterior_nn
+from ..estimators.rows import join_rows
+from ..posteriors import Posterior
+from ..priors import BasePrior
+from ..simulation import simulate
+from .trainer import Trainer
+
+
+@contextmanager
+def quietly(pattern: str = "") -> Iterator[None]:
+    """Hold back our warnings whose start matches ``pattern``."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", pattern, SbiWarning)
+        yield
+
+
+@dataclass
+class Job:
+    """``pairs`` has each round's simulations on the host, and ``posterior`` the latest result."""
+
+    simulator: Any
+    prior: BasePrior
+    trainer_type: Any
+    estimator: Any
+    training: dict[str, Any]
+    device: torch.device
+    engine: dict[str, Any]
+    show_progress_bars: bool
+    pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    posterior: Posterior | None = None
+
+    @property
+    def simulations(self) -> tuple[Tensor, Tensor] | None:
+        if not self.pairs:
+            return None
+        thetas, xs = zip(*self.pairs, strict=True)
+        return torch.cat(thetas), join_rows(list(xs))
+
+    def simulate(
+        self, proposal: Any, count: int, seed: int | None, store: str | os.PathLike[str] | None
+    ) -> tuple[Tensor, Tensor]:
+        # A device without float64 would round the results before they are centred.
+        device = self.device if has_float64(self.device) else "cpu"
+        options = {**self.engine, "show_progress_bars": self.show_progress_bars, "store": store}
+        theta, x = simulate(self.simulator, proposal, count, seed=seed, device=device, **options)
+        return theta.cpu(), x.cpu()
+
+    def trainer(self, ensemble: int) -> Trainer:
+        """A new trainer. ``ensemble`` holds only where the user left the estimator to us."""
+        estimator = posterior_nn(ensemble=ensemble) if self.estimator is None else self.estimator
+        return self.trainer_type(self.prior, estimator, self.device, self.show_progress_bars)
+
+    def learn(self, rounds: list[int], ensemble: int, seed: int, **overrides: Any) -> Posterior:
+        """Train on these rounds' pairs by the plain loss, as if they came from the prior."""
+        trainer = self.trainer(ensemble)
+        # simulate has already counted the failed rows.
+        with quietly():
+            for number in rounds:
+                trainer.append_simulations(*self.pairs[number])
+        trainer.train(**{"seed": seed, **self.training, **overrides})
+        return trainer.build_posterior()
+
+    def attach_to(self, error: BaseException) -> None:
+        """Put what has been done so far on ``error``, and say so in its message."""
+        if not self.pairs:
+            return
+        vars(error).update(simulations=self.simulations, posterior=self.posterior)
+        kept = f"the {sum(len(theta) for theta, _ in self.pairs)} pairs so far in error.simulations"
+        if self.posterior is not None:
+            self.posterior.record.simulations = self.simulations
+            kept += ", and the last finished round's posterior in error.posterior"
+        note = (
+            f"Nothing is lost: catch this as `error` (in a notebook it is sys.last_value) to find "
+            f"{kept}. With store=, the same call resumes."
+        )
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}\n{note}",)
+        else:
+            error.add_note(note)

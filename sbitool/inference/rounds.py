@@ -1,0 +1,123 @@
+"""Spending a budget in rounds on one observation. ``zoom.py`` has the proposals."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._messages import listed, say, warn
+from .._random import seeded
+from ..diagnostics.observation import judge_observation
+from ..estimators.rows import usable_rows
+from ..posteriors import Posterior
+from ..posteriors.mixture import Mixture
+from . import zoom
+from .job import Job, quietly
+from .round_folder import RoundFolder
+
+Z = dict(Emid=2, E=4)
+_DRAWS = 3000
+_CONSTANT = "x is constant"
+
+
+def default_rounds(budget: int) -> int:
+    """More rounds zoom further, but each needs enough rows to steer the next."""
+    return min(max(int(math.log2(budget / 100)), 1), 8)
+
+
+def run_rounds(
+    job: Job, observed: Any, budget: int, rounds: int, seed: int, folder: RoundFolder | None
+) -> Posterior:
+    sizes = [len(part) for part in np.array_split(np.arange(budget), rounds)]
+    seeds = np.random.SeedSequence(seed).generate_state(3 * rounds).reshape(rounds, 3).tolist()
+    seeds[0][0] = seed  # the rows that infer tried first
+    proposals, history = [zoom.Proposal(job.prior)], []
+    moments: list[Tensor] = []
+    for number, (simulating, training, drawing) in enumerate(seeds):
+        last = number == rounds - 1
+        proposal = proposals[number] if number else job.prior
+        store = folder and folder.store(number)
+        job.pairs.append(job.simulate(proposal, sizes[number], simulating, store))
+        if folder and not last and (saved := folder.read_proposal(number + 1)):
+            mixture, notes = saved
+        else:
+            # Only the last round's doubts are the user's, as the others just steer. But an entry
+            # that is constant over the prior is news, and one that is so near the data is not.
+            with quietly(_CONSTANT if last else "" if number else f"(?!{_CONSTANT})"):
+                posterior = _learn(job, proposals, training, last).set_default_x(observed)
+                job.posterior = posterior
+                mixture, notes = _look(posterior, drawing, sizes[number])
+            posterior.history = [*history, notes["history"]]
+            if folder and not last:
+                folder.write_proposal(number + 1, mixture, notes)
+        proposals.append(zoom.Proposal(job.prior, mixture))
+        history.append(notes["history"])
+        moments.append(torch.tensor(notes["moments"]))
+        if job.show_progress_bars:
+            say(f"Round {number + 1} of {rounds}: {_report(history[-1], moments[-1])}")
+    _warn_if_moving(*moments[-2:], job.prior.names)
+    _warn_if_out_of_reach(posterior, job.pairs[-1][1])
+    return posterior
+
+
+def _learn(job: Job, proposals: list[zoom.Proposal], seed: int, last: bool) -> Posterior:
+    thetas = [theta for theta, _ in job.pairs]
+    kept = zoom.relevant(proposals, thetas)
+    # The steering rounds are kept by their proposals, so only the last needs a checkpoint.
+    overrides = {} if last else {"checkpoint": None}
+    posterior = job.learn(kept, Z["E"] if last else Z["Emid"], seed, **overrides)
+    if len(proposals) > 1:
+        pooled = zoom.pool([proposals[i] for i in kept], [len(thetas[i]) for i in kept])
+        posterior.record.held_out_proposal = pooled
+        if posterior.estimator.gives_posterior:
+            mixture = pooled.mixture
+            posterior.target.proposals = Mixture.pool([mixture], [1.0]).to(posterior.device)
+    return posterior
+
+
+@torch.no_grad()
+def _look(posterior: Posterior, seed: int, simulated: int) -> tuple[Mixture, dict[str, Any]]:
+    """The next round's mixture, and this round's losses and moments as plain JSON."""
+    with seeded(seed, posterior.device):
+        u = posterior._draw(posterior.given(None), _DRAWS, False)[0][0].cpu().clamp(-8, 8)
+        mixture = zoom.cover(u, posterior.estimator.bijection.discrete)
+    entry = posterior.history[-1]
+    entry = {**entry, "num_simulations": simulated, "trained_on": entry["num_simulations"]}
+    return mixture, {"history": entry, "moments": [u.mean(0).tolist(), u.std(0).tolist()]}
+
+
+def _report(entry: dict[str, Any], moments: Tensor) -> str:
+    narrowest, widest = (100 * float(width) for width in moments[1].aminmax())
+    return (
+        f"{entry['num_simulations']} new simulations, {entry['epochs_trained']} epochs on "
+        f"{entry['trained_on']}; the posterior is {narrowest:.3g}% to {widest:.3g}% as wide as "
+        "the prior."
+    )
+
+
+def _warn_if_moving(before: Tensor, after: Tensor, names: list[str]) -> None:
+    shift = (after[0] - before[0]).abs() / after[1]
+    moved = ((shift > 1) | ((after[1] / before[1]).log().abs() > math.log(1.5))).nonzero()[:, 0]
+    if len(moved):
+        warn(
+            f"The last round still moved the posterior of {listed(names[i] for i in moved)}, by "
+            "over one sd or a factor of 1.5 in width, so it has not settled. Raise the budget or "
+            "the number of rounds."
+        )
+
+
+def _warn_if_out_of_reach(posterior: Posterior, x: Tensor) -> None:
+    """The last round ran where the model fits best, so its simulations should be like the data."""
+    spec, observed = posterior.estimator.spec, posterior.default_x
+    x = x[usable_rows(x, spec)]
+    if observed is not None and len(x) > 1:
+        finding = judge_observation(observed.cpu(), x, spec.free_length, posterior.x_names)
+        if finding.verdict == "fail":
+            warn(
+                "The observation is far outside even the last round's simulations: the model "
+                f"cannot produce it, so do not trust this posterior. {finding.summary}"
+            )

@@ -1,0 +1,115 @@
+"""The proposals of ``infer``'s rounds, and the weights that undo them.
+
+Each round's proposal is a mixture of Gaussians, wider than the last posterior. A network trained
+by plain likelihood on several rounds' pairs learns the likelihood times the pooled proposals,
+whose density is known, so weighting its draws by prior over pool gives the posterior.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._random import seeded
+from .._tensors import as_shape
+from ..files.tensor_file import checksum
+from ..posteriors.mixture import Mixture, fit_mixture, one_per_mode
+from ..priors import BasePrior
+
+_LEAST_WIDENING = 1.5
+_LEAST_VOLUME = 6.0
+_TRIES = 100
+
+
+class Proposal:
+    """A ``mixture`` on the prior's unbounded space, cut to its support. It lives on the host.
+
+    The prior has whatever share the mixture's weights leave, and without one it is the prior.
+    """
+
+    is_proposal = True
+
+    def __init__(self, prior: BasePrior, mixture: Mixture | None = None) -> None:
+        self.prior, self.mixture = prior, mixture or Mixture.blank(0, prior.dim)
+        self.names, self.device = prior.names, prior.device
+
+    def _draw(self, count: int) -> Tensor:
+        """Those of ``count`` draws that fall in the support."""
+        from_prior = int((torch.rand(count) > self.mixture.weights.sum()).sum())
+        parts = [self.prior.sample((from_prior,))] if from_prior else []
+        if from_prior < count:
+            parts.append(self.prior.space.constrain(self.mixture.sample(count - from_prior)))
+        theta = torch.cat(parts)[torch.randperm(count)]
+        return theta[self.prior.contains(theta)]
+
+    def acceptance(self) -> float:
+        with seeded(0):
+            return max(len(self._draw(4096)), 1) / 4096
+
+    def sample(self, sample_shape: int | Sequence[int] = (), seed: int | None = None) -> Tensor:
+        shape, kept = as_shape(sample_shape), []
+        with seeded(seed):
+            for _ in range(_TRIES):
+                kept.append(self._draw(max(shape.numel(), 256)))
+                if sum(map(len, kept)) >= shape.numel():
+                    return torch.cat(kept)[: shape.numel()].reshape(*shape, self.prior.dim)
+        raise ValueError(
+            "The round's proposal lies almost wholly outside the prior's support. Check the "
+            "observation, or pass rounds=1."
+        )
+
+    def log_prob_unbounded(self, u: Tensor) -> Tensor:
+        return self.mixture.log_prob(u, self.prior.log_prob_unbounded(u))
+
+    def log_prob(self, theta: Tensor) -> Tensor:
+        u, log_det = self.prior.space.unconstrain(theta.cpu())
+        return (self.log_prob_unbounded(u) + log_det).to(theta.device)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "round", "fingerprint": checksum(self.mixture.state_dict())}
+
+
+def cover(u: Tensor, discrete: list[bool]) -> Mixture:
+    """A mixture that is wider than the draws ``u (n, d)`` in every direction, around every mode.
+
+    It has one Gaussian for each mode and a heavier tail. A closer fit measures worse: the network
+    has to learn every bump of the proposal, or the weights put a dent in the posterior.
+    """
+    modes = one_per_mode(fit_mixture(u))
+    # Small modes get more than their share, so that they are learned well enough to be kept.
+    weights = modes.weights.sqrt() / modes.weights.sqrt().sum()
+    # Within a discrete value's cell the pairs are spread as the prior is, so leave those alone.
+    free = ~torch.tensor(discrete)
+    roots = modes.roots.double() * free[:, None]
+    variances, axes = torch.linalg.eigh(roots @ roots.mT + torch.diag(~free).double())
+
+    def widened(factor: float) -> Mixture:
+        # As if the likelihood were tempered: no direction grows much beyond the prior's sd of 1.
+        tempered = variances * factor**2 / (1 + variances.clamp(max=1) * (factor**2 - 1))
+        roots = torch.linalg.cholesky(axes * tempered[:, None] @ axes.mT)
+        return Mixture(weights, modes.means * free, roots)
+
+    # Width is cheap in few dimensions, and keeps the weights even.
+    factor = max(_LEAST_WIDENING, _LEAST_VOLUME ** (1 / max(u.shape[1], 2)))
+    return Mixture.pool([widened(factor), widened(1.7 * factor)], [0.95, 0.05])
+
+
+def relevant(proposals: list[Proposal], thetas: list[Tensor]) -> list[int]:
+    """The last two rounds, and those that put a tenth of their rows where the last one did.
+
+    The others would only stretch the scaling, and make the region that matters a speck.
+    """
+    latest = proposals[-1]
+    scores = [latest.log_prob_unbounded(latest.prior.space.unconstrain(t)[0]) for t in thetas]
+    shares = [(score >= scores[-1].quantile(0.02)).float().mean() for score in scores]
+    return [i for i, share in enumerate(shares) if share >= 0.1 or i >= len(shares) - 2]
+
+
+def pool(proposals: list[Proposal], sizes: list[int]) -> Proposal:
+    """What rounds of these ``sizes`` drew from together, up to a constant."""
+    shares = [size / one.acceptance() for one, size in zip(proposals, sizes, strict=True)]
+    mixtures = [one.mixture for one in proposals]
+    return Proposal(proposals[0].prior, Mixture.pool(mixtures, [s / sum(shares) for s in shares]))
