@@ -1,9 +1,10 @@
-"""One cell of a text table as a number, in the spellings that programs and people use."""
+"""A text table's cells as numbers, in the spellings that programs and people use."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 # Also as pandas should know them, which compares letter case.
 MISSING_SPELLINGS = ["nan", "NaN", "-nan", "NA", "N/A", "#N/A", "<NA>", "NULL", "None", "missing"]
@@ -24,6 +25,15 @@ _NUMBER = {
 }
 _DATE_OR_TIME = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}|\d{4}-\d\d$|\d\d?:\d\d|\d\d? \w+ \d{4}")
 _DECORATED = re.compile(r"[-+−(\[<>~$€£\s]*[.,]?\d[\d.,;\seEdD+-]*(\s*\D{0,12})|\*{3,}")
+UNIT = re.compile(r"[\[(].*[\])]|[-=]*")  # or a rule under the header
+
+
+@dataclass
+class Row:
+    line: int  # counted from 1
+    cells: list[str]
+    comment: bool
+    indented: bool
 
 
 def is_missing(cell: str) -> bool:

@@ -10,21 +10,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from .._messages import warn
-from .cells import decimal_mark, is_missing, is_number, looks_numeric
-from .table import fold
+from .cells import UNIT, Row, decimal_mark, is_missing, is_number, looks_numeric
+from .header import find_header
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # " " is any run of white space
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 100_000
 _COMMENT = re.compile(r'\s*"?(#(?!N/A|DIV/0|VALUE!|NUM!|REF!|NAME\?)|%|!|//)')
 _SPACED_CELL = re.compile(r'"[^"]*"|[^ \t]+')
-_UNIT = re.compile(r"[\[(].*[\])]|[-=]*")
-
-
-@dataclass
-class Row:
-    line: int  # counted from 1
-    cells: list[str]
-    comment: bool = False
 
 
 @dataclass
@@ -56,7 +48,7 @@ def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
             cells = next(csv.reader(source, delimiter=separator, skipinitialspace=True))
             if any(cell.count("\n") > 20 or cell.endswith("\n") for cell in cells):
                 raise ValueError(f"line {line} opens a quotation mark that is not closed.")
-        yield Row(line, [cell.strip() for cell in cells], bool(comment))
+        yield Row(line, [cell.strip() for cell in cells], bool(comment), text.startswith(" "))
 
 
 def find_layout(lines: Iterable[str], wanted: Sequence[str] | None, size: int | None) -> Layout:
@@ -70,17 +62,17 @@ def find_layout(lines: Iterable[str], wanted: Sequence[str] | None, size: int | 
     if not body:
         raise ValueError("it holds no rows of numbers.")
     width = Counter(len(row.cells) for row in reversed(body)).most_common(1)[0][0]
-    regular = [row.cells for row in body if len(row.cells) == width]
-    columns = [j for j, column in enumerate(zip(*regular, strict=True)) if _is_numeric(column)]
+    regular = [row for row in body if len(row.cells) == width]
+    columns = [j for j in range(width) if _is_numeric([row.cells[j] for row in regular])]
 
     def is_data(row: Row) -> bool:
         cells = [row.cells[j] for j in columns if j < len(row.cells)]
-        filled = [cell for cell in cells if not _UNIT.fullmatch(cell)]
-        numbers = sum(looks_numeric(cell) or is_missing(cell) for cell in filled)
+        filled = [cell for cell in cells if not UNIT.fullmatch(cell)]
+        numbers = sum(is_number(cell) or is_missing(cell) for cell in filled)
         return not row.comment and len(row.cells) == width and 2 * numbers > len(filled)
 
-    start = next((i for i, row in enumerate(rows) if is_data(row)), rows.index(body[0]))
-    header, start = _find_header(rows, start, width, columns, wanted or ())
+    start = next((i for i, row in enumerate(rows) if is_data(row)), rows.index(regular[0]))
+    header, start = find_header(rows, start, columns, wanted or (), size)
     if start == len(rows):
         raise ValueError("it holds a header, and no rows of numbers.")
     cells = (row.cells[j] for row in rows[start:] if is_data(row) for j in columns)
@@ -114,7 +106,8 @@ def _with_numbers(rows: Iterable[Row]) -> list[Row]:
 
 def _is_numeric(column: Sequence[str]) -> bool:
     filled = [cell for cell in column if not is_missing(cell)]
-    return 2 * sum(map(looks_numeric, filled)) >= len(filled) > 0
+    mostly_plain = 2 * sum(map(is_number, filled)) >= len(filled) > 0
+    return mostly_plain or 2 * sum(map(looks_numeric, filled)) >= len(column)
 
 
 def _score(sample: list[str], separator: str) -> tuple[float, int]:
@@ -166,73 +159,3 @@ def _is_one_column_of_decimal_commas(sample: list[str], size: int | None) -> boo
     if size is None:
         warn(f"{doubt}; it is read as two. A header line that names the columns settles it.")
     return False
-
-
-def _find_header(
-    rows: list[Row], start: int, width: int, columns: list[int], wanted: Sequence[str]
-) -> tuple[list[str] | None, int]:
-    """The column names, and the position of the first row of numbers."""
-    if _numbers_its_columns(rows[start].cells, rows[start + 1 :]):
-        return rows[start].cells, start + 1
-    folded = {fold(name) for name in wanted}
-    candidates = []
-    for position, row in enumerate(rows[:start]):
-        known = sum(fold(word) in folded for word in row.cells)
-        names = _as_header(row, width, columns)
-        if names is not None:
-            known = sum(fold(name) in folded for name in names)
-            distinct = len(set(names)) == len(names)  # unlike most rows of units
-            candidates.append((known, not row.comment, distinct, position, names))
-        elif known > 1 and not row.comment:
-            raise ValueError(
-                f"the header on line {row.line} has {len(row.cells)} names, but the rows have "
-                f"{width} values. Name each column once, and quote cells that hold the separator."
-            )
-    _, plain, _, position, header = max(candidates, default=(0, False, False, -1, None))
-    # Below the header, a row with numbers is a faulty row and no title; a lone label is a
-    # failed simulation.
-    for i in range(position + 1, start):
-        row = rows[i]
-        numbers = sum(map(is_number, row.cells))
-        whole = len(row.cells) == width
-        failed = plain and whole and width > len(columns) and not any(row.cells[j] for j in columns)
-        faulty = numbers and (plain or numbers == len(row.cells))
-        if not row.comment and (failed or faulty or whole and any(map(_is_fraction, row.cells))):
-            return header, i
-    return header, start
-
-
-def _is_fraction(cell: str) -> bool:
-    return is_number(cell) and not cell.isdigit()
-
-
-def _as_header(row: Row, width: int, columns: list[int]) -> list[str] | None:
-    cells = row.cells
-    if len(cells) == 1 and row.comment:  # savetxt's header need not use the separator
-        cells = re.split(r"[\s,;]+", cells[0])
-    if row.comment:
-        cells = [cell.rstrip(",") for cell in cells]
-        cells = cells[1:] if len(cells) == width + 1 and cells[0].endswith(":") else cells
-    while len(cells) > width and not cells[-1]:
-        cells = cells[:-1]
-    if len(cells) == width - 1 and columns and columns[-1] < width - 1:
-        cells = [*cells, ""]  # the rows end in a separator
-    elif len(cells) == width - 1 > 0 and 0 not in columns:
-        cells = ["", *cells]  # R leaves out the name of its row names
-    if len(cells) != width or all(_UNIT.fullmatch(cell) for cell in cells):
-        return None
-    named = [cells[j] for j in columns if cells[j]]
-    if len(named) < max(1, len(columns) - 1) or any(map(_is_fraction, named)):
-        return None
-    return cells if not all(map(is_number, named)) else None
-
-
-def _numbers_its_columns(cells: list[str], below: list[Row]) -> bool:
-    """Whether ``cells`` is the ``0,1,2`` with which pandas heads unnamed columns."""
-    numbers = cells[1:] if cells[0] == "" else cells
-    if not below or not numbers or numbers != [str(j) for j in range(len(numbers))]:
-        return False
-    if cells[0] == "" or len(numbers) > 4:
-        return True
-    # Among counts it could be a row like any other; among fractions it is a header.
-    return not any(cell.isdigit() for row in below for cell in row.cells)

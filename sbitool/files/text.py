@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from .cells import MISSING_SPELLINGS, is_missing, looks_numeric, number
-from .layout import Layout, Row, find_layout, split_rows
+from .cells import MISSING_SPELLINGS, Row, is_missing, looks_numeric, number
+from .layout import Layout, find_layout, split_rows
 from .table import INDEX_NAME, Table, find_columns
 
 _BOMS = {
@@ -45,7 +45,7 @@ def read_text(path: Path, wanted: Sequence[str] | None, size: int | None) -> Tab
         raise ValueError(
             f"a quotation mark is not closed, or a cell is too long ({error})."
         ) from None
-    return _assemble(columns, layout, picked, gaps)
+    return _assemble(columns, layout, picked, gaps, size)
 
 
 def as_utf8(data: bytes) -> bytes:
@@ -218,7 +218,7 @@ def _is_footnote(row: Row, layout: Layout) -> bool:
 
 
 def _assemble(
-    columns: list[Any], layout: Layout, picked: list[int] | None, gaps: list[int]
+    columns: list[Any], layout: Layout, picked: list[int] | None, gaps: list[int], size: int | None
 ) -> Table:
     header = layout.header
     index, text = [], []
@@ -234,6 +234,8 @@ def _assemble(
             numbers.append(j)  # with no names to go by, an empty column must keep its place
         elif header and header[j]:
             text.append(j)
+    if not (picked or index) and size != len(numbers) > 1 and _counts_rows(columns[numbers[0]]):
+        index.append(numbers.pop(0))
     kept = picked or numbers
     if not kept:
         raise ValueError("it holds no column of numbers.")
@@ -247,6 +249,10 @@ def _assemble(
         names = None
     skipped = [header[j] if header else f"column {j + 1}" for j in text if j not in kept]
     return Table(values, names, labels, [name for name in skipped if name], gaps)
+
+
+def _counts_rows(column: np.ndarray) -> bool:
+    return len(column) >= 10 and column[0] in (0, 1) and bool((np.diff(column) == 1).all())
 
 
 def _is_index(name: str, column: np.ndarray) -> bool:

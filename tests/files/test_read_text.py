@@ -46,8 +46,12 @@ SAME = {
     "trailing separator": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "pandas index": FRAME.to_csv(),
     "pandas index twice": pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(),
+    "pandas index, spaces": FRAME.set_axis([7, 2, 5]).to_csv(sep=" "),
+    "pandas printout": FRAME.to_string(),
+    "title with the names": "Runs of gain and rate\n" + CLEAN.replace(",", " "),
     "R row names": '"rate" "gain"\n"a" 0.125 -1234.5\n"b" 0.001 2.25\n"c" 2.75 7\n',
     "text columns": FRAME.assign(note=["a, b", "", 'c\n"d"'], day="2024-01-02").to_csv(index=False),
+    "sparse notes in front": FRAME.set_axis(["", "odd", "slow"]).rename_axis("note").to_csv(),
     "fortran": CLEAN.replace("0.001", "1.0D-3"),
     "typeset minus": CLEAN.replace("-", "−"),
 }
@@ -114,6 +118,7 @@ def test_a_failed_first_row_is_kept(save, failed):
         ("rate\tgain\n1,250\t3\n2,500\t4\n", "decimal comma or a thousands separator"),
         ("rate;gain\n1,5;2,5\n0.25;3,5\n", "'0.25'"),
         ("rate,gain\n1,5,2,5\n3,5,4,5\n", "has 2 names, but the rows have 4"),
+        ("# parameters gain rate\n1.5 2.5\n", "line 1 names gain, rate"),
         ("rate,gian\n1.5,2.5\n", "no column 'gain'.*Did you mean 'gian'"),
         ("rate,gain,gain\n1.5,2.5,3.5\n", "all named 'gain'"),
         ("run,rate,gain\na,1.5,2\nb,1.5,2\nTotal,3,4\n", "sums up"),
@@ -124,6 +129,24 @@ def test_a_failed_first_row_is_kept(save, failed):
 def test_nothing_is_misread_silently(save, content, message):
     with pytest.raises(ValueError, match=f"table.csv: .*({message})"):
         read_table(save(content), ["rate", "gain"])
+
+
+@pytest.mark.parametrize("header", ["name,400nm,500nm", "name,0.4,0.5", ",0.4,0.5"])
+def test_columns_named_by_numbers(save, header):
+    table = read_table(save(f"{header}\nr1,1.5,2\nr2,3,4\n"))
+    assert (table.values.tolist(), table.names) == ([[1.5, 2], [3, 4]], header.split(",")[1:])
+
+
+def test_a_leading_zero_is_a_value_unless_it_can_only_be_pandas_header(save):
+    assert read_table(save("a\n0\n1.5\n2.5\n")).values.ravel().tolist() == [0, 1.5, 2.5]
+    assert read_observations(save("0\n1.5\n2.5\n"), (3,)).values.tolist() == [[0, 1.5, 2.5]]
+    assert read_observations(save("0\n1.5\n2.5\n"), (2,)).values.tolist() == [[1.5, 2.5]]
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_column_that_counts_the_rows_is_an_index_under_any_name(save, header):
+    frame = pd.DataFrame({"a": np.arange(12) / 4}).rename_axis("simulation")
+    np.testing.assert_array_equal(read_table(save(frame.to_csv(header=header))).values, frame)
 
 
 def test_one_comma_a_line_is_settled_or_said(save):
