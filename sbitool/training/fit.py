@@ -15,7 +15,7 @@ from .._random import draw_seed, seeded
 from .cuda_graph import maybe_graphed
 from .optimizer import AVERAGE, WEIGHTS, Optimizer, step_rates
 from .rows import Rows
-from .settings import FitSettings, Plan, T
+from .settings import FitSettings, Plan
 
 Loss = Callable[..., Tensor]
 Callback = Callable[[int, dict[str, Any]], Any]
@@ -165,7 +165,7 @@ class _Run:
         margin = 0.02 if state.best_epoch == 0 else 0.0
         if not validation_loss >= state.best_loss + margin:
             self._keep(validation_loss)
-        if validation_loss < state.milestone_loss - T["delta"]:
+        if validation_loss < state.milestone_loss - plan.LEAST_GAIN:
             state.milestone_loss, state.milestone_epoch = validation_loss, state.epoch
         stale = state.epoch - state.milestone_epoch
         if state.stalled_at is None and stale >= plan.patience:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .settings import T
-
 MOMENTUM = 0.9
 WEIGHTS, AVERAGE = 0, 3
+_MEMORY = 0.99  # of the squared gradients, and of the average
 _PADDING = 16
 
 
 def step_rates(step: int, learning_rate: float, weight_decay: float) -> list[float]:
     """What step number ``step`` (from 1) needs, with Adam's bias corrections folded in."""
-    forget = (1 - T["b2"]) / (1 - T["b2"] ** step)
-    averaging = max(1 - T["ema"], 9 / (step + 9))
+    forget = (1 - _MEMORY) / (1 - _MEMORY**step)
+    averaging = max(1 - _MEMORY, 9 / (step + 9))
     shrink = max(1 - learning_rate * weight_decay, 0.0)
     return [learning_rate / (1 - MOMENTUM**step), shrink, forget, averaging]
 

@@ -8,8 +8,6 @@ from numbers import Real
 
 from .._messages import check_count
 
-T = dict(lr=5e-3, wd=0.1, batch=256, pat=250, decay=0.5, ema=0.99, delta=2e-3, b2=0.99, warm=50)
-
 
 def check_positive(name: str, value: object) -> None:
     if not isinstance(value, Real) or isinstance(value, bool):
@@ -45,26 +43,29 @@ class Plan:
     """
 
     LEAST_RATE = 0.02
+    LEAST_GAIN = 2e-3
+    STEPS_OF_PATIENCE = 250
+    STEPS_OF_WARM_UP = 50
 
     def __init__(self, settings: FitSettings, rows: int) -> None:
-        automatic = min(max(rows // 16, 32), T["batch"]) if rows < 100_000 else 512
+        automatic = min(max(rows // 16, 32), 256) if rows < 100_000 else 512
         self.batch_size = min(settings.training_batch_size or automatic, rows)
         self.steps = math.ceil(rows / self.batch_size)
-        self.learning_rate = settings.learning_rate or T["lr"]
-        self.weight_decay = T["wd"] if settings.weight_decay is None else settings.weight_decay
+        self.learning_rate = settings.learning_rate or 5e-3
+        self.weight_decay = 0.1 if settings.weight_decay is None else settings.weight_decay
         self.clip = settings.clip_max_norm or math.inf
         self.max_epochs = settings.max_num_epochs or min(max(60_000 // self.steps, 20), 3000)
         self.stop_after = settings.stop_after_epochs
-        patience = min(math.ceil(T["pat"] / self.steps), 30)
+        patience = min(math.ceil(self.STEPS_OF_PATIENCE / self.steps), 30)
         self.patience = math.ceil(self.stop_after / 2) if self.stop_after else patience
 
     def decay_epochs(self, stalled_at: int) -> int:
-        return max(self.patience, math.ceil(T["decay"] * stalled_at))
+        return max(self.patience, math.ceil(stalled_at / 2))
 
     def rate(self, step: int, epoch: float, stalled_at: int | None) -> float:
         """The learning rate at a fractional ``epoch``. It also decays towards the epoch limit."""
         level = min(1.0, (self.max_epochs - epoch) / (0.3 * self.max_epochs))
         if stalled_at is not None:
             level = min(level, 1 - (epoch - stalled_at) / self.decay_epochs(stalled_at))
-        warm_up = min(1.0, step / min(T["warm"], 0.1 * self.max_epochs * self.steps))
+        warm_up = min(1.0, step / min(self.STEPS_OF_WARM_UP, 0.1 * self.max_epochs * self.steps))
         return self.learning_rate * warm_up * max(level, self.LEAST_RATE)

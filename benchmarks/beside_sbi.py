@@ -1,0 +1,203 @@
+"""SNPE beside ``sbi``: the same pairs, default settings and one thread each, in one run.
+
+Run ``python -m benchmarks.beside_sbi [--device cuda] [--tasks ...] [--rounds]``.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import sbitool
+
+from .tasks import TASKS, Task, c2st
+
+BUDGET = DRAWS = 10_000
+
+
+def timed(device: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    """The result, and the seconds until the device has finished."""
+    wait = torch.get_device_module(torch.device(device).type).synchronize
+    wait()
+    start = time.perf_counter()
+    result = call(*args, **kwargs)
+    wait()
+    return result, time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def sbi_at_work() -> Iterator[None]:
+    """sbi writes logs into the working directory, and progress on standard output."""
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # noqa: SIM117
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            yield
+
+
+def sbi_trainer(task: Task, device: str) -> Any:
+    from sbi.inference import NPE
+
+    # sbi needs the prior's own tensors on the device.
+    prior = task.prior if device == "cpu" else _moved(task.prior, device)
+    return NPE(prior, density_estimator="nsf", device=device, show_progress_bars=False)
+
+
+def _moved(prior: Any, device: str) -> Any:
+    if isinstance(prior, torch.distributions.Independent):
+        return type(prior)(_moved(prior.base_dist, device), 1)
+    if isinstance(prior, torch.distributions.MultivariateNormal):
+        return type(prior)(prior.loc.to(device), prior.covariance_matrix.to(device))
+    arguments = {name: getattr(prior, name).to(device) for name in prior.arg_constraints}
+    return type(prior)(**arguments, validate_args=False)
+
+
+def run(trainer: Any, task: Task, device: str) -> tuple[float, float, list[np.ndarray]]:
+    """The seconds to train, the median seconds to draw, and the draws for three observations."""
+    theta, x = (rows.to(device) for rows in task.pairs(BUDGET, 0))
+    torch.manual_seed(0)
+    training = timed(device, trainer.append_simulations(theta, x).train)[1]
+    posterior = trainer.build_posterior()
+    observations = [task.reference(number)[0].to(device) for number in (1, 2, 3)]
+    results = [
+        timed(device, posterior.sample, (DRAWS,), x=x_o, show_progress_bars=False)
+        for x_o in observations * 3
+    ]
+    sampling = statistics.median(seconds for _, seconds in results)
+    return training, sampling, [draws.cpu().numpy() for draws, _ in results[:3]]
+
+
+def one_round(tasks: list[Task], device: str) -> None:
+    print("| task | train, s | sbi | ratio | 10,000 draws, ms | sbi | ratio |")
+    results = []
+    for task in tasks:
+        ours = run(sbitool.SNPE(task.prior, device=device, show_progress_bars=False), task, device)
+        with sbi_at_work():
+            theirs = run(sbi_trainer(task, device), task, device)
+        results.append((ours, theirs))
+        print(
+            f"| {task.name} | {ours[0]:.1f} | {theirs[0]:.0f} | {theirs[0] / ours[0]:.1f} "
+            f"| {1e3 * ours[1]:.1f} | {1e3 * theirs[1]:.0f} | {theirs[1] / ours[1]:.1f} |"
+        )
+    for column, (what, target) in enumerate([("training", 15), ("10,000 draws", 8)]):
+        ratio = statistics.geometric_mean(b[column] / a[column] for a, b in results)
+        print(f"{what}: {ratio:.1f} times faster (at least {target})")
+
+    print("| task | C2ST | sbi |")
+    scores = np.zeros((len(tasks), 2))
+    for row, task, sides in zip(scores, tasks, results, strict=True):
+        references = [task.reference(number)[1] for number in (1, 2, 3)]
+        row[:] = [np.mean(list(map(c2st, references, side[2]))) for side in sides]
+        print(f"| {task.name} | {row[0]:.3f} | {row[1]:.3f} |")
+    print(f"mean C2ST: {scores[:, 0].mean():.3f} (below sbi's {scores[:, 1].mean():.3f})")
+    print(f"worst difference: {(scores[:, 0] - scores[:, 1]).max():+.3f} (at most +0.015)")
+
+
+def in_rounds(task: Task, device: str) -> None:
+    """A whole ``infer`` beside five rounds of sbi's SNPE-C, simulation aside."""
+    x_o, reference = task.reference(1)
+    spent = 0.0
+
+    def simulator(theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        nonlocal spent
+        x, seconds = timed("cpu", task.simulate, theta, rng)
+        spent += seconds
+        return x
+
+    def five_rounds() -> Any:
+        trainer, rng = sbi_trainer(task, device), np.random.default_rng(0)
+        proposal, theta = None, task.prior.sample((BUDGET // 5,)).to(device)
+        for number in range(5):
+            if number:
+                theta = proposal.sample((BUDGET // 5,), show_progress_bars=False)
+            x = torch.as_tensor(simulator(theta.cpu().double().numpy(), rng)).float().to(device)
+            trainer.append_simulations(theta, x, proposal=proposal).train()
+            proposal = trainer.build_posterior().set_default_x(x_o.to(device))
+        return proposal
+
+    options = {"observed": x_o, "seed": 0, "device": device, "show_progress_bars": False}
+    wrapped = sbitool.Simulator(simulator, arrays="numpy")
+    ours, seconds = timed(device, sbitool.infer, wrapped, task.prior, budget=BUDGET, **options)
+    seconds, spent = seconds - spent, 0.0
+    with sbi_at_work():
+        theirs, other = timed(device, five_rounds)
+        draws = [p.sample((DRAWS,), show_progress_bars=False).cpu().numpy() for p in (ours, theirs)]
+    other -= spent
+    print(
+        f"rounds on {task.name}: {seconds:.0f} s, sbi {other:.0f} s: {other / seconds:.1f} times "
+        f"faster (at least 5); C2ST {c2st(reference, draws[0]):.3f}, "
+        f"sbi {c2st(reference, draws[1]):.3f}"
+    )
+
+
+def warm_up(device: str) -> Any:
+    task = TASKS["slcp"]
+    trainer = sbitool.SNPE(task.prior, device=device, show_progress_bars=False)
+    with warnings.catch_warnings(action="ignore"):
+        trainer.append_simulations(*task.pairs(2000, 0)).train(max_num_epochs=1)
+    posterior = trainer.build_posterior()
+    posterior.sample((10,), x=task.reference(1)[0])
+    return posterior
+
+
+def overheads(device: str) -> None:
+    def seconds(code: str) -> float:
+        command = [sys.executable, "-c", code]
+        return min(timed("cpu", subprocess.run, command, check=True)[1] for _ in range(5))
+
+    ratio = seconds("from sbitool import SNPE") / seconds("import torch")
+    print(f"from sbitool import SNPE: {ratio:.2f} times import torch (at most 1.3)")
+    with tempfile.TemporaryDirectory() as cache:
+        code = (
+            f"import os; os.environ['NUMBA_CACHE_DIR'] = {cache!r}; "
+            "from benchmarks.beside_sbi import warm_up; warm_up('cpu')"
+        )
+        cold, warm = (timed("cpu", subprocess.run, [sys.executable, "-c", code])[1] for _ in "12")
+    print(f"the first compilation, once per installation: {cold - warm:.1f} s")
+
+    posterior, x = warm_up(device), TASKS["slcp"].pairs(1000, 0)[1]
+    many = timed(device, posterior.sample_batched, (1000,), x)[1]
+    one = timed(device, posterior.sample, (1_000_000,), x[0])[1]
+    print(f"1,000 draws for each of 1,000: {many / one:.2f} times 1,000,000 for one (at most 2)")
+
+    times: dict[int, list[float]] = {1: [], 2: []}
+    for threads in (1, 2) * 3:
+        torch.set_num_threads(threads)
+        trainer = sbitool.SNPE(TASKS["slcp"].prior, device=device, show_progress_bars=False)
+        trainer.append_simulations(*TASKS["slcp"].pairs(BUDGET, 0))
+        with warnings.catch_warnings(action="ignore"):
+            times[threads].append(timed(device, trainer.train, max_num_epochs=30, seed=0)[1])
+    torch.set_num_threads(1)
+    print(f"training on two threads: {min(times[2]) / min(times[1]):.2f} times one (at most 1)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", action="store_true", help="compare whole runs in rounds")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    tasks = [TASKS[name] for name in options.tasks]
+    warm_up(options.device)
+    if options.rounds:
+        for task in tasks:
+            in_rounds(task, options.device)
+        return
+    overheads(options.device)
+    if tasks:
+        one_round(tasks, options.device)
+
+
+if __name__ == "__main__":
+    main()

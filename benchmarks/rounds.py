@@ -1,0 +1,106 @@
+"""The accuracy of ``infer`` with its defaults, as the mean C2ST over observations 1 to 3.
+
+Run ``python -m benchmarks.rounds [TASK...] [--budgets 1000 10000] [--method nle] [--plot FILE]``.
+The task ``pelts`` is the real data of ``pelts.py``.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import numpy as np
+import torch
+
+import sbitool
+
+from . import pelts
+from .tasks import OTHER_TASKS, TASKS, c2st
+
+# At 10,000 simulations: our target, and the benchmark paper's best method.
+TARGETS = {
+    "two_moons": (0.528, 0.528),
+    "gaussian_mixture": (0.551, 0.551),
+    "gaussian_linear": (0.536, 0.536),
+    "lotka_volterra": (0.60, 0.738),
+    "slcp": (0.80, 0.713),
+}
+
+
+def draws(simulate: Any, prior: Any, observed: Any, **options: Any) -> np.ndarray:
+    simulator = sbitool.Simulator(simulate, arrays="numpy", batch_size=2000)
+    posterior = sbitool.infer(
+        simulator, prior, observed=observed, show_progress_bars=False, **options
+    )
+    return posterior.sample((10_000,), seed=0, show_progress_bars=False).cpu().numpy()
+
+
+def score(name: str, **options: Any) -> float:
+    task, scores = {**TASKS, **OTHER_TASKS}[name], []
+    for number in (1, 2, 3):
+        x_o, reference = task.reference(number)
+        scores.append(
+            c2st(reference, draws(task.simulate, task.prior, x_o, seed=number, **options))
+        )
+    standard = name in TARGETS and (options["budget"], options["method"]) == (10_000, "npe")
+    print(
+        f"{name}, {options['budget']} simulations: C2ST {np.mean(scores):.3f}"
+        + (f" (at most {TARGETS[name][0]})" if standard else "")
+        + f"; each {np.round(scores, 3).tolist()}"
+    )
+    return float(np.mean(scores))
+
+
+def real_data(**options: Any) -> None:
+    exact = pelts.exact_draws()
+    for seed in range(3):
+        ours = draws(pelts.simulate, pelts.PRIOR, pelts.OBSERVED, seed=seed, **options)
+        shifts, widths = (
+            abs(ours.mean(0) - exact.mean(0)) / exact.std(0),
+            ours.std(0) / exact.std(0),
+        )
+        print(
+            f"pelts, {options['budget']} simulations, seed {seed}: means within {shifts.max():.2f} "
+            f"sd (1), widths {widths.min():.2f} to {widths.max():.2f} times (0.7 to 1.6)"
+        )
+
+
+def plot(curves: dict[str, dict[int, float]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2.2 * len(curves), 2.7), layout="constrained")
+    axes = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+    for axis, (name, curve) in zip(axes, curves.items(), strict=True):
+        axis.semilogx(list(curve), list(curve.values()), "o-", color="#0072B2", label="infer")
+        if name in TARGETS:
+            axis.plot(10_000, TARGETS[name][1], "x", color="#D55E00", label="the paper's best")
+        axis.axhline(0.5, color="grey", linewidth=0.8, linestyle=":")
+        axis.set(title=name, xlabel="simulations", ylim=(0.46, 1))
+    axes[0].set_ylabel("C2ST (0.5 is exact)")
+    axes[0].legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=[*TASKS, *OTHER_TASKS, "pelts"])
+    parser.add_argument("--budgets", nargs="+", type=int, default=[1000, 10_000])
+    parser.add_argument("--method", default="npe")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--plot")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    curves: dict[str, dict[int, float]] = {}
+    for name in options.tasks:
+        for budget in options.budgets:
+            settings = {"budget": budget, "method": options.method, "device": options.device}
+            if name == "pelts":
+                real_data(**settings)
+            else:
+                curves.setdefault(name, {})[budget] = score(name, **settings)
+    if options.plot:
+        plot(curves, options.plot)
+
+
+if __name__ == "__main__":
+    main()
