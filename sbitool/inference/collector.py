@@ -11,7 +11,7 @@ from torch import Tensor
 from .._messages import listed, say, warn
 from .._tensors import Device, as_theta, column_names, resolve_device
 from ..estimators import Estimator, EstimatorSpec
-from ..estimators.encoder import check_like, read_rows, usable_rows
+from ..estimators.rows import check_like, read_rows, usable_rows
 from ..posteriors.builder import _check_parameters
 from ..posteriors.target import same_state
 from ..posteriors.truncated import TruncatedPrior

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import has_float64
-from ..estimators.encoder import join_rows
+from ..estimators.rows import join_rows
 from ..files.tensor_file import checksum
 from ..training import Rows, TensorRows
 from ..training.rows import Batch, StreamedRows, by_chunk
@@ -96,7 +96,7 @@ class Pairs:
         self._theta.append(theta)
         self._x.append(x)
         self._origins.append(torch.full((len(theta),), origin, dtype=torch.int8))
-        self.shapes = self.shapes or shapes
+        self.shapes = max(self.shapes or shapes, shapes)  # sequences may differ in length
         self._stay_put |= device not in (None, self.device)
 
     def _join(self) -> None:

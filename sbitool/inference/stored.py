@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._messages import Progress, listed, say, warn
 from ..estimators import EstimatorSpec
-from ..estimators.encoder import read_rows, usable_rows
+from ..estimators.rows import read_rows, usable_rows
 from ..priors import BasePrior
 from ..simulation.store import Store
 from . import screening

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -70,7 +71,7 @@ class Trainer(Collector):
         self._state, self._split, self._record = FitState(seed=0), Split(), Record()
         self._history: list[dict[str, Any]] = []
         self._given_weights = None if given is None else checksum(given.state_dict())[:16]
-        self._checkpointed: dict[str, Any] | None = None  # the data of the last such call
+        self._checkpointed: list[dict[str, Any]] = []  # the data of each call with a checkpoint
 
     def _adopt(self, estimator: Any) -> Estimator:
         if not isinstance(estimator, self.estimator_type):
@@ -183,7 +184,7 @@ class Trainer(Collector):
         goes_on = call.resume_training and self._state.epoch > 0
         if file and saved:
             state = file.restore(estimator)
-            goes_on = goes_on or file.data == self._checkpointed
+            goes_on = goes_on or [file.data] == self._checkpointed[-1:]
         elif goes_on:
             state = copy.deepcopy(self._state)
             state.reopen()
@@ -195,9 +196,10 @@ class Trainer(Collector):
             callbacks = list(call.callbacks)
             if file:
                 saving = file.saving(estimator, state, seed, call.max_num_epochs, split.held)
-                callbacks[:0], self._checkpointed = stack.enter_context(saving), file.data
+                callbacks[:0] = stack.enter_context(saving)
             show = call.show_progress_bars
-            with self._taking_over(estimator, state, split, indices, goes_on):
+            remember = partial(self._remember, *indices, goes_on, file)
+            with self._taking_over(estimator, state, split, remember):
                 fit(
                     estimator,
                     *objective,
@@ -213,12 +215,7 @@ class Trainer(Collector):
 
     @contextmanager
     def _taking_over(
-        self,
-        estimator: Estimator,
-        state: FitState,
-        split: Split,
-        indices: tuple[Tensor, Tensor],
-        goes_on: bool,
+        self, estimator: Estimator, state: FitState, split: Split, remember: Callable[[], None]
     ) -> Iterator[None]:
         """Keep what the block trains, unless it fails before its first epoch ends."""
         before, began = (self._estimator, self._state, self._split), state.epoch
@@ -234,7 +231,7 @@ class Trainer(Collector):
             raise
         finally:
             if self._state is state:
-                self._remember(*indices, goes_on)
+                remember()
 
     def _new_estimator(self, training: Tensor) -> Estimator:
         """Scaled to training rows alone, so that validation stays a fair test."""
@@ -251,10 +248,14 @@ class Trainer(Collector):
         training, validation = (self._pairs.rows(index, estimator.prepare) for index in split)
         return type(estimator).batch_loss, training, validation
 
-    def _remember(self, training: Tensor, validation: Tensor, goes_on: bool) -> None:
+    def _remember(
+        self, training: Tensor, validation: Tensor, goes_on: bool, file: Checkpoint | None
+    ) -> None:
         self.summary = self._state.summary
         entry = {**self.summary, "num_simulations": len(training) + len(validation)}
-        self._history = [*(self._history[:-1] if goes_on else self._history), entry]
+        earlier = self._history[:-1] if goes_on else self._history
+        self._history = [*(one for one in earlier if one["epochs_trained"]), entry]
+        self._checkpointed += [file.data] if file else []
         # Only pairs from the prior can check a posterior that is told nothing about them.
         most = min(MOST_HELD_OUT, max(200, self._pairs.rows_within(_MOST_HELD_OUT_ENTRIES)))
         fair = validation[self._pairs.origins[validation] == Origin.PRIOR][:most]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import glob
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -36,8 +37,7 @@ class Stage:
 
     def closed(self) -> Stage:
         """Only the result, which is all that is needed once a later stage has begun."""
-        best, outcome = self.state.best or self.weights, self.state.outcome or "limit"
-        state = replace(self.state, optimizer=None, best=best, outcome=outcome)
+        state = replace(self.state, optimizer=None, outcome=self.state.outcome or "limit")
         return replace(self, state=state, weights={})
 
 
@@ -56,14 +56,14 @@ class Checkpoint:
         self.stages = read_stages(self.path) if self.path.exists() else []
         self.found: Stage | None = None
 
-    def find(self, seed: int | None, limit: int | None, last_data: dict[str, Any] | None) -> None:
+    def find(self, seed: int | None, limit: int | None, passed: list[dict[str, Any]]) -> None:
         """Set ``found`` to the stage that the call goes on from, unless it begins a new one.
 
-        Only the trainer that trained the last stage, on ``last_data``, may begin one.
+        Only a trainer that has ``passed`` through the last stage's data may begin one.
         """
         known = [stage for stage in self.stages if stage.data == self.data]
         if not known:
-            if self.stages and self.stages[-1].data != last_data:
+            if self.stages and self.stages[-1].data not in passed:
                 old, new = self.stages[-1].data["pairs"], self.data["pairs"]
                 other = "other pairs of the same size" if old == new else new
                 self._refuse(f"other data: it was trained on {old}, and now there are {other}")
@@ -107,11 +107,13 @@ class Checkpoint:
         if state.outcome is not None:
             yield []
             return
+        # A folder that cannot be written to shows now, and not after the first epoch.
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.path.parent).close()
         for draft in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.tmp"):
             draft.unlink(missing_ok=True)  # left by a kill in mid-write
-        self.stages = [earlier.closed() for earlier in self.stages]
         stage = Stage(self.data, self.settings, seed, limit, state, {}, held)
-        writer = _Writer(self.path, self.stages, stage, model)
+        writer = _Writer(self.path, [earlier.closed() for earlier in self.stages], stage, model)
         try:
             yield [writer.after_epoch]
         finally:
@@ -125,18 +127,13 @@ class _Writer:
         self.path, self.earlier, self.stage, self.model = path, earlier, stage, model
         self.began = self.due = monotonic()
         self.unsaved: Stage | None = None
-        # A path that cannot be written to shows now, and not after the first epoch.
-        _write(path, [*earlier, self._copy()])
 
-    def _copy(self) -> Stage:
+    def after_epoch(self, *_: Any) -> None:
         state = self.stage.state
         # Training replaces the best weights, and changes everything else in place.
         state = replace(copy.deepcopy(replace(state, best={})), best=state.best)
         weights = {name: value.clone() for name, value in self.model.state_dict().items()}
-        return replace(self.stage, state=state, weights=weights)
-
-    def after_epoch(self, *_: Any) -> None:
-        self.unsaved = self._copy()
+        self.unsaved = replace(self.stage, state=state, weights=weights)
         if monotonic() >= self.due:
             self.flush()
 

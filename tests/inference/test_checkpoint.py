@@ -207,7 +207,7 @@ def test_slow_writes_are_spaced_out_and_a_full_disk_stops_no_training(path, monk
     def slow_write(path, stages):
         now[0] += 1
         writes.append(stages[-1].state.epoch)
-        if len(writes) == 2:
+        if len(writes) == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, stages)
 
@@ -215,7 +215,7 @@ def test_slow_writes_are_spaced_out_and_a_full_disk_stops_no_training(path, monk
     monkeypatch.setattr(checkpoint, "monotonic", lambda: now[0])
     with pytest.warns(SbiWarning, match="No space left"):
         trainer().train(max_num_epochs=5, checkpoint=path)
-    assert writes == [0, 1, 5] and checkpoint.read_stages(path)[0].state.epoch == 5
+    assert writes == [1, 5] and checkpoint.read_stages(path)[0].state.epoch == 5
 
 
 def test_a_call_that_fails_before_its_first_epoch_changes_nothing(path):
@@ -233,6 +233,19 @@ def test_a_call_that_fails_before_its_first_epoch_changes_nothing(path):
         one.train(max_num_epochs=3, resume_training=True, seed=0) for one in (inference, twin)
     ]
     assert same_state(*results)
+
+
+def test_a_failure_in_the_first_epoch_binds_nobody_to_its_settings(path, monkeypatch):
+    inference = trainer()
+    inference.train(max_num_epochs=1, checkpoint=path)
+    first = inference.build_posterior()
+    inference.append_simulations(*simulate(toy, BOX, 50))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(SNPE.estimator_type, "batch_loss", lambda *_: 1 / 0)
+        inference.train(checkpoint=path)
+    assert same_state(inference.build_posterior(), first)
+    inference.train(max_num_epochs=2, training_batch_size=20, checkpoint=path)
+    assert [one["epochs_trained"] for one in inference.build_posterior().history] == [1, 2]
 
 
 def test_a_resume_at_the_limit_says_so():

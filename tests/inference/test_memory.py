@@ -43,7 +43,8 @@ def test_with_data_device_only_batches_move(device):
         for chunk in zip(theta.split(1024), x.split(1024), strict=True):
             inference.append_simulations(*chunk, data_device="cpu")
         estimator = inference.train(max_num_epochs=1, training_batch_size=256)
-    assert largest.entries == 256 * 400
+    # A batch gains a few features per column on the device; a chunk would be four batches.
+    assert 256 * 400 <= largest.entries < 3 * 256 * 400
     assert estimator.device == device
 
 
