@@ -1,9 +1,11 @@
 """Checkpoints, and what else a trainer must keep straight between calls of ``train``."""
 
 import errno
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -306,3 +308,18 @@ def test_arguments_are_checked_without_data(arguments, cause):
     check_training_arguments({"max_num_epochs": 1e3, "clip_max_norm": None})
     with pytest.raises((TypeError, ValueError), match=cause):
         check_training_arguments(arguments)
+
+
+def pairs_of_the_fixture():
+    theta = (torch.arange(64.0)[:, None] * torch.tensor([7.0, 11.0])) % 64 / 16 - 2
+    return theta, theta + (torch.arange(64.0)[:, None] * 5 % 8) / 16
+
+
+def test_a_checkpoint_of_format_version_1_opens_and_goes_on(tmp_path):
+    """The file holds this same call with ``seed=0`` and a limit of 2 epochs."""
+    path, epochs = shutil.copy(Path(__file__).with_name("version_1.checkpoint"), tmp_path), Epochs()
+    network = posterior_nn("mdn", hidden_features=4)
+    inference = SNPE(None, network).append_simulations(*pairs_of_the_fixture())
+    inference.train(max_num_epochs=3, checkpoint=path, callbacks=[epochs])
+    assert epochs == [3]
+    assert inference.summary["validation_loss"][:2] == pytest.approx([-2.7946, -2.8181], abs=1e-4)
