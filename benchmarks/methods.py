@@ -52,9 +52,8 @@ def score(posterior: Any, task: str) -> float:
 
 def accuracy() -> None:
     for method, (task, target) in TARGETS.items():
-        print(
-            f"{method} on {task}: C2ST {score(trained(method, task)[0], task):.3f} (at most {target})"
-        )
+        found = score(trained(method, task)[0], task)
+        print(f"{method} on {task}: C2ST {found:.3f} (at most {target})")
 
 
 def choice() -> None:

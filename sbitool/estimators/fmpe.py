@@ -17,6 +17,7 @@ from .spec import EstimatorSpec
 
 _STEPS = 10
 _NUDGE = 2e-3
+_REACH = 30
 _TIMES_PER_ROW = {"training": 4, "validation": 32}
 _TIME_FEATURES = 4
 
@@ -36,7 +37,9 @@ class MatchedFlow(nn.Module):
     def velocity(self, points: Tensor, time: Tensor, context: Tensor) -> Tensor:
         """``(members, m, r, dim)``, for a ``time`` that broadcasts against ``points``."""
         clock = torch.cat([4 * time - 2, (3 * time).cos(), (6 * time).sin(), (9 * time).cos()], -1)
-        return self.net(torch.cat([points, clock.expand(*points.shape[:-1], -1)], -1), context)
+        inputs = torch.cat([points, clock.expand(*points.shape[:-1], -1)], -1)
+        # Far from the training rows the network is a polynomial, and a path would blow up.
+        return self.net(inputs, context).clamp(-2 * _REACH, 2 * _REACH)
 
     def loss(self, z: Tensor, context: Tensor) -> Tensor:
         """The squared error of the velocity, ``(members, n)``, for ``z (n, 1, dim)``."""
@@ -46,7 +49,7 @@ class MatchedFlow(nn.Module):
         time = (strata + torch.rand_like(noise[..., :1])) / (count // 2)
         # Opposite noise at the same time cancels much of the gradient's variance.
         noise, time = torch.cat([noise, -noise], 1), time.repeat(1, 2, 1)
-        angle, z = time.square() * math.pi / 2, z.clamp(-30, 30)
+        angle, z = time.square() * math.pi / 2, z.clamp(-_REACH, _REACH)
         cos, sin = angle.cos(), angle.sin()
         velocity = self.velocity((cos * z + sin * noise)[None], time, context)
         return (velocity - (cos * noise - sin * z)).square().sum(-1).mean(-1)

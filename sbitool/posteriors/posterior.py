@@ -279,7 +279,8 @@ class Posterior(nn.Module):
         """
         target, fixed = self.target, read_fixed(values, self.names)
         if isinstance(target, ConditionedTarget):
-            target, fixed = target.parent, target.fixed | fixed
+            fixed = target.fixed | fixed
+            target = target.parent
         posterior = Posterior(ConditionedTarget(target, fixed), self.mcmc or McmcSettings())
         posterior.observed, posterior.history = copy.deepcopy((self.observed, self.history))
         posterior.observed_dtype = self.observed_dtype

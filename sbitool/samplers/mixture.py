@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 _SIZES = (1, 3, 10)  # the numbers of components that are tried
+_MANY_MODES = 32  # tried as well, for a few targets, where the largest of those clearly won
 
 
 class Mixture:
@@ -65,6 +66,9 @@ def fit_mixture(points: np.ndarray, rng: np.random.Generator) -> Mixture:
     sizes = sorted({min(size, max(1, count // (15 * (dim + 1)))) for size in _SIZES})
     fits = [_refine(_seed(train, size, rng), train, 8 if size > 1 else 0) for size in sizes]
     scores = [fit.evaluate(fit.distances(held_out))[0].mean() for fit in fits]
+    if len(points) <= 8 and len(fits) == len(_SIZES) and scores[-1] > scores[-2] + 0.5:
+        fits.append(_refine(_seed(train, _MANY_MODES, rng), train, 4))
+        scores.append(fits[-1].evaluate(fits[-1].distances(held_out))[0].mean())
     return _refine(fits[int(np.argmax(scores))], points, 3)
 
 
