@@ -150,7 +150,8 @@ def _status_of(work: Callable[[], int | None]) -> int:
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return work() or 0
     except (ValueError, TypeError) as error:
-        say(f"error: {error}")
+        # infer ends its messages with advice that only a Python caller can take.
+        say(f"error: {error}".partition("\nNothing is lost: catch")[0])
         return BAD_INPUT
     except BrokenPipeError:  # as in: sbitool sample ... | head
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

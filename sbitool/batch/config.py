@@ -39,10 +39,10 @@ _SEARCHABLE = [
 
 @contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Put ``subject``, a file or a key, before the message of a ``ValueError``."""
+    """Put ``subject``, a file or a key, before the message about any bad input."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{subject}: {error}") from error.__cause__
 
 

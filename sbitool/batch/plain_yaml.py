@@ -85,7 +85,7 @@ def _build(event: Any, rest: Iterator[Any], path: tuple[str, ...]) -> Any:
     if event.tag:
         raise ValueError(f"line {line} has the tag {event.tag}; expected plain values only.")
     if isinstance(event, yaml.ScalarEvent):
-        return event.value if event.style else _scalar(event.value)
+        return event.value if event.style else plain_scalar(event.value)
     items: list[Any] = []
     mapping: dict[str, Any] = {}
     merged: dict[str, Any] = {}
@@ -119,7 +119,7 @@ def _build(event: Any, rest: Iterator[Any], path: tuple[str, ...]) -> Any:
     return items if isinstance(event, yaml.SequenceStartEvent) else merged | mapping
 
 
-def _scalar(text: str) -> Any:
+def plain_scalar(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):

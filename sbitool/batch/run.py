@@ -144,7 +144,6 @@ class Run:
             trainer.append_store(pairs.store)
         else:
             trainer.append_simulations(*pairs.named(rows))
-        checkpoint.parent.mkdir(parents=True, exist_ok=True)
         with self.timed("training"):
             options = config.training.given()
             trainer.train(**options, seed=config.seed, checkpoint=checkpoint, callbacks=callbacks)
@@ -188,6 +187,7 @@ class Run:
         config = self.config
         assert config.simulator is not None
         fresh, first = self._share(_FRESH_PAIRS), self._share(_FIRST_PAIRS)
+        checkpoint = self.checkpoints / "posterior.checkpoint"
         with self.timed("rounds"), open_simulator(config) as (simulator, engine):
             posterior = sbitool.infer(
                 simulator,
@@ -197,7 +197,7 @@ class Run:
                 rounds=config.rounds,
                 method=config.method,
                 estimator=_estimator(config),
-                training=config.training.given(),
+                training=config.training.given() | {"checkpoint": checkpoint},
                 seed=config.seed,
                 device=self.device,
                 store=self.folder.simulations / "rounds",
@@ -214,7 +214,7 @@ class Run:
             "trained_on": trained_on,
             "check": "fresh",
         }
-        note = f"The checks used {fresh} fresh simulations from the last round's proposal."
+        note = f"The checks used {fresh} fresh simulations, drawn as the last training's were."
         return self._check(posterior, theta, x, proposal=proposal, note=note)
 
     def finish(self, report: Any, **more: Any) -> dict[str, Any]:

@@ -8,9 +8,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from .._prior_text import parse_prior
+from .plain_yaml import plain_scalar
+
+
+def _number(value: Any) -> Any:
+    """People quote 1e-3, because other YAML readers take it for text."""
+    return plain_scalar(value) if isinstance(value, str) else value
 
 
 def _whole(value: Any) -> Any:
+    value = _number(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -21,7 +28,8 @@ def _prior(text: str) -> str:
 
 Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Flag = Annotated[bool, Field(strict=False)]  # also yes and no
 Text = Annotated[str, Field(min_length=1)]
 Columns = Annotated[list[Text], Field(min_length=1)]
 PriorText = Annotated[str, AfterValidator(_prior)]
@@ -77,7 +85,7 @@ class Simulator(Section):
     """The most simulations to run, those for the checks included."""
     arrays: Literal["torch", "numpy"] | None = None
     """What the function is handed."""
-    batched: bool | None = None
+    batched: Flag | None = None
     """false hands the function one row at a time."""
     batch_size: Count | None = None
     """Rows per call of the function."""
@@ -109,7 +117,7 @@ class Estimator(Section):
     z_score_x: Scaling | None = None
     embedding_net: Literal["mlp", "cnn", "sequence", "symbols", "set"] | None = None
     ensemble: Count | None = None
-    allow_missing: bool | None = None
+    allow_missing: Flag | None = None
 
 
 class Training(Section):
@@ -117,15 +125,15 @@ class Training(Section):
 
     training_batch_size: Count | None = None
     learning_rate: Positive | None = None
-    validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    validation_fraction: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)] | None = None
     stop_after_epochs: Count | None = None
     max_num_epochs: Count | None = None
     clip_max_norm: Positive | None = None
     num_atoms: Count | None = None
-    show_train_summary: bool | None = None
-    force_first_round_loss: bool | None = None
-    discard_prior_samples: bool | None = None
-    retrain_from_scratch: bool | None = None
+    show_train_summary: Flag | None = None
+    force_first_round_loss: Flag | None = None
+    discard_prior_samples: Flag | None = None
+    retrain_from_scratch: Flag | None = None
 
 
 class Sweep(Section):

@@ -48,7 +48,7 @@ def sweep(config: Config, out: Path) -> dict[str, Any]:
         )
         states = _search(study, job, pairs)
         if "COMPLETE" not in states:
-            raise ValueError("sweep.space: no trial finished. The lines above give the causes.")
+            raise ValueError(f"no trial finished. The last: {study.trials[-1].user_attrs['error']}")
         best = study.best_trial
         say(f"Best: trial {best.number}, with {json.dumps(best.params)}.")
         # With its trial's checkpoint, the best is not trained again.
@@ -88,6 +88,7 @@ def _search(study: Any, job: Run, pairs: Pairs) -> list[str]:
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
             outcome = "pruned"
         except ValueError as error:
+            trial.set_user_attr("error", str(error))
             study.tell(trial, state=optuna.trial.TrialState.FAIL)
             outcome = f"failed: {error}"
         say(f"Trial {number} ({number + 1}/{total}) {json.dumps(settings)}: {outcome}")

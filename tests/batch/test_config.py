@@ -76,13 +76,13 @@ def test_a_wrong_config_exits_2_and_leaves_nothing(sbitool, text, words):
 def test_numbers_names_and_aliases_mean_what_people_expect():
     text = (
         "prior: {on: &p uniform(0, 1), no: normal(0, 1, low=0), '1e3': beta(1, 1)}\r\n"
-        "simulator: {function: model.py:simulate, budget: 1e4}\r\n"
-        "training: {<<: {num_atoms: 5}, learning_rate: 1e-3}\r\nestimator:\r\n"
+        "simulator: {function: model.py:simulate, budget: 1e4, batched: no}\r\n"
+        "training: {<<: {num_atoms: '5'}, learning_rate: 1e-3}\r\nestimator:\r\n"
     )
     Path("people.yaml").write_text(text, encoding="utf-16")
     config = load_config(Path("people.yaml"))
     assert config.prior == {"on": "uniform(0, 1)", "no": "normal(0, 1, low=0)", "1e3": "beta(1, 1)"}
-    assert config.simulator.budget == 10_000
+    assert (config.simulator.budget, config.simulator.batched) == (10_000, False)
     assert config.training.given() == {"learning_rate": 0.001, "num_atoms": 5}
 
 

@@ -214,8 +214,20 @@ def test_a_dask_scheduler_gives_what_one_worker_gives(sbitool):
 @pytest.mark.parametrize("method", ["nle", "nre", "fmpe"])
 def test_the_method_is_passed_on(sbitool, monkeypatch, method):
     monkeypatch.setattr(folds, "CHECK_ROWS", 4)
-    sbitool(f"run tables.yaml --out out --set method={method} --set samples=20")
+    sbitool(f"run tables.yaml --out out --set method={method} --set estimator.hidden_features=24")
     assert method in str(package.load("out/posterior.safetensors").describe()).lower()
+
+
+def test_missing_entries_and_a_named_embedding_are_passed_on(sbitool, summary, monkeypatch):
+    monkeypatch.setattr(folds, "CHECK_ROWS", 40)
+    pd.read_csv("x.csv").mask(np.eye(200, 2, dtype=bool)).to_csv("x.csv", index=False)
+    Path("observed.csv").write_text("u,v\n1.0,\n")
+    assert "allow_missing" in sbitool("run tables.yaml --out out", status=2).stderr
+    estimator = "estimator={allow_missing: true, embedding_net: mlp, ensemble: 2}"
+    sbitool("run tables.yaml --out out --set training.max_num_epochs= --set", estimator)
+    estimates = summary()["estimates"][0]
+    assert estimates["b"]["sd"] > 2 * estimates["a"]["sd"]
+    assert not any("Dropped" in warning for warning in summary()["warnings"])
 
 
 def test_a_killed_run_resumes_to_the_same_result(sbitool):

@@ -69,5 +69,12 @@ def test_a_sweep_resumes_and_extends(sbitool, monkeypatch):
     assert "another run" in sbitool("run sweep.yaml --out out", status=2).stderr
 
 
+def test_data_that_no_trial_can_use_is_named(sbitool):
+    write_sweep(2)
+    Path("sweep.yaml").write_text(Path("sweep.yaml").read_text().replace("(-2, 2)", "(0, 1)"))
+    assert "outside the prior" in sbitool("sweep sweep.yaml --out out", status=2).stderr
+    assert not Path("out").exists()
+
+
 def test_a_config_with_no_sweep_is_refused(sbitool):
     assert "sweep is missing" in sbitool("sweep tables.yaml --out out", status=2).stderr
