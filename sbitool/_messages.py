@@ -19,11 +19,16 @@ class SbiWarning(UserWarning):
     """Input or a result that is doubtful, but not wrong enough to stop for."""
 
 
+def _is_inside(file: str) -> bool:
+    # Decorators such as torch.no_grad stand between our own frames.
+    return file.startswith(_PACKAGE) or file.endswith("contextlib.py")
+
+
 def warn(message: str) -> None:
     """Give an ``SbiWarning`` that points at the user's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and _is_inside(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SbiWarning, stacklevel=level)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._random import seeded
 from .._tensors import as_shape, as_tensor, as_theta
-from ..nets.linear_start import LinearStart
+from ..nets.linear_start import VaryingStart
 from ..nets.summaries import Summaries
 from ..training.rows import Batch
 from .base import Estimator
@@ -26,7 +26,9 @@ class PosteriorEstimator(Estimator):
         super().__init__(*description)
         regressed = self.encoder.is_plain and self.spec.z_score_theta in ("auto", "independent")
         self.summaries = Summaries(self.dim, self.encoder.size, wanted=regressed)
-        self.start = LinearStart(self.dim, self.summaries.size if regressed else 0)
+        # Beside x, estimates made without their own row would give that row's theta away.
+        regressors = self.dim if self.summaries.active else self.encoder.size
+        self.start = VaryingStart(self.dim, regressors if regressed else 0)
         self.density = build_density(self.spec, self.dim, self.summaries.size)
 
     def fit_start(self, u: Tensor, x: Tensor) -> None:
@@ -40,8 +42,8 @@ class PosteriorEstimator(Estimator):
 
     def prepare(self, theta: Tensor, x: Tensor) -> Batch:
         (u, log_det), prepared = self.unbounded(theta), self.prepare_x(x)
-        z = self.start(u, self.start.centre(prepared.flatten(1)))
-        return z[:, None], prepared, (log_det + self.start.log_det)[:, None]
+        z, change = self.start.standardise(u, self.start.place(prepared.flatten(1)))
+        return z[:, None], prepared, (log_det + change)[:, None]
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         z, prepared, log_det = batch
@@ -52,27 +54,27 @@ class PosteriorEstimator(Estimator):
         return (loss - log_det).squeeze(-1)
 
     def embed(self, prepared: Tensor) -> Tensor:
-        """The context: the linear fit's prediction, then the features."""
-        return torch.cat([self.start.centre(prepared.flatten(1)), self.encoder(prepared)], -1)
+        """The context: the linear fit's place, then the features."""
+        return torch.cat([self.start.place(prepared.flatten(1)), self.encoder(prepared)], -1)
 
     def encode(self, x: Tensor) -> Tensor:
         return self.embed(self.prepare_x(x))
 
     def member_log_density(self, u: Tensor, context: Tensor) -> Tensor:
         """Each member's ``log_density``, ``(members, m, r)``."""
-        z = self.start(u, context[:, None, : self.dim])
-        return self.density.log_prob(z, context[:, self.dim :]) + self.start.log_det
+        z, log_det = self.start.standardise(u, context[:, None, : 2 * self.dim])
+        return self.density.log_prob(z, context[:, 2 * self.dim :]) + log_det
 
     def log_density(self, u: Tensor, context: Tensor) -> Tensor:
         return mixed(self.member_log_density(u, context))
 
     def draw(self, count: int, context: Tensor) -> Tensor:
         members = self.spec.ensemble
-        z = self.density.sample(-(-count // members), context[:, self.dim :])
+        z = self.density.sample(-(-count // members), context[:, 2 * self.dim :])
         z = z.transpose(0, 1).flatten(1, 2)
         if members > 1:
             z = z.index_select(1, torch.randperm(z.shape[1], device=z.device)[:count])
-        return self.start.inverse(z, context[:, None, : self.dim])
+        return self.start.restore(z, context[:, None, : 2 * self.dim])
 
     def log_prob(self, theta: Any, condition: Any) -> Tensor:
         """Score pairs: ``theta (..., n, d)`` given ``condition (n, *event)`` gives ``(..., n)``.

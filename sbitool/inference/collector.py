@@ -12,7 +12,7 @@ from .._messages import listed, say, warn
 from .._tensors import Device, as_theta, column_names, resolve_device
 from ..estimators import Estimator, EstimatorSpec
 from ..estimators.rows import check_like, read_rows, usable_rows
-from ..posteriors.builder import _check_parameters
+from ..posteriors.builder import check_parameters
 from ..posteriors.target import same_state
 from ..posteriors.truncated import TruncatedPrior
 from ..priors import as_prior
@@ -43,7 +43,7 @@ class Collector:
         self._x_names: list[str] | None = None
         if estimator is not None:
             if self.prior is not None:
-                _check_parameters(estimator, self.prior)
+                check_parameters(estimator, self.prior)
             self._names, self._x_names = self._names or estimator.names, estimator.encoder.names
         self._said: set[str] = set()
 

@@ -19,14 +19,14 @@ from . import zoom
 from .job import Job, quietly
 from .round_folder import RoundFolder
 
-Z = dict(Emid=2, E=4)
+_FINAL_ENSEMBLE = 4
 _DRAWS = 3000
 _CONSTANT = "x is constant"
 
 
 def default_rounds(budget: int) -> int:
     """More rounds zoom further, but each needs enough rows to steer the next."""
-    return min(max(int(math.log2(budget / 100)), 1), 8)
+    return 1 if budget < 200 else min(round(budget**0.4 / 4), 12)
 
 
 def run_rounds(
@@ -69,7 +69,7 @@ def _learn(job: Job, proposals: list[zoom.Proposal], seed: int, last: bool) -> P
     kept = zoom.relevant(proposals, thetas)
     # The steering rounds are kept by their proposals, so only the last needs a checkpoint.
     overrides = {} if last else {"checkpoint": None}
-    posterior = job.learn(kept, Z["E"] if last else Z["Emid"], seed, **overrides)
+    posterior = job.learn(kept, _FINAL_ENSEMBLE if last else 1, seed, **overrides)
     if len(proposals) > 1:
         pooled = zoom.pool([proposals[i] for i in kept], [len(thetas[i]) for i in kept])
         posterior.record.held_out_proposal = pooled

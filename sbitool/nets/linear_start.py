@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .ridge import robust_ridge
+from .ridge import Hinges, ridge_weights, robust_ridge
 
 _MOST_FEATURES = 2000
+_SCALE_ROWS = 4000
 
 
 class LinearStart(nn.Module):
@@ -36,18 +37,24 @@ class LinearStart(nn.Module):
     def fit(self, u: Tensor, features: Tensor, shared: bool = False) -> None:
         """Fit to ``u (n, d)`` and ``features (n, f)`` on the host, or one ``shared`` mean and sd."""
         u, features = u.double(), features[:, : len(self.slope)].double()
-        identity = torch.eye(u.shape[1], dtype=u.dtype)
         if shared:
             self.intercept = u.mean().expand(u.shape[1]).float().clone()
-            covariance = u.var() * identity
-        else:
-            slope, intercept, residuals, tidy = robust_ridge(features, u)
-            self.slope, self.intercept = slope.float().contiguous(), intercept.float()
-            residuals = residuals[tidy]
-            covariance = residuals.T @ residuals / len(residuals)
-            shrinkage = u.shape[1] / (len(residuals) + u.shape[1])
-            covariance = covariance.lerp(covariance * identity, shrinkage)
-        colouring = torch.linalg.cholesky(covariance + 1e-12 * identity).T
+            self._whiten(u.var() * torch.eye(u.shape[1]))
+            return
+        slope, intercept, residuals, tidy = robust_ridge(features, u)
+        self.slope, self.intercept = slope.float().contiguous(), intercept.float()
+        residuals = self._even_out(residuals[tidy], (u - residuals)[tidy])
+        covariance = residuals.T @ residuals / len(residuals)
+        shrinkage = u.shape[1] / (len(residuals) + u.shape[1])
+        self._whiten(covariance.lerp(covariance.diag().diag(), shrinkage))
+
+    def _even_out(self, residuals: Tensor, centres: Tensor) -> Tensor:
+        return residuals
+
+    def _whiten(self, covariance: Tensor) -> None:
+        colouring = torch.linalg.cholesky(
+            covariance.double() + 1e-12 * torch.eye(len(covariance))
+        ).T
         self.colouring = colouring.float().contiguous()
         self.whitening = colouring.inverse().float().contiguous()
         self.log_det = -colouring.diagonal().log().sum().float()
@@ -61,3 +68,56 @@ class LinearStart(nn.Module):
 
     def inverse(self, z: Tensor, centre: Tensor) -> Tensor:
         return z @ self.colouring + centre
+
+
+class VaryingStart(LinearStart):
+    """A ``LinearStart`` whose residuals' sds vary smoothly with the predictions.
+
+    They do near a bound, where the probit stretches, and wherever a noise level is a parameter.
+    A ``place`` is ``(..., 2 d)``: the predictions, then the logs of those factors.
+    """
+
+    units: Tensor
+    growth: Tensor
+
+    def __init__(self, dim: int, features: int) -> None:
+        super().__init__(dim, features)
+        self.hinges = Hinges()
+        self.register_buffer("units", torch.stack([torch.zeros(dim), torch.ones(dim)]))
+        self.register_buffer("growth", torch.zeros(dim, dim + self.hinges.size + 1))
+
+    def _even_out(self, residuals: Tensor, centres: Tensor) -> Tensor:
+        if not len(self.slope):
+            return residuals
+        self.units = torch.stack([centres.mean(0), centres.std(0) + residuals.std(0) / 4]).float()
+        self.units[1].clamp_(min=1e-12)
+        estimates = self._standardised(centres[:_SCALE_ROWS].float())
+        curves, sizes = self.hinges(estimates), residuals[:_SCALE_ROWS].abs().float()
+        for i, size in enumerate((sizes / sizes.mean(0).clamp(min=1e-12)).unbind(1)):
+            features, log_scale = torch.cat([estimates, curves[:, i]], 1), torch.zeros_like(size)
+            for _ in range(3):  # Fisher scoring, for the log of the mean size
+                target = log_scale + (size / log_scale.exp() - 1).clamp(max=4)
+                self.growth[i] = ridge_weights(features, target[:, None])[0][:, 0]
+                log_scale = (features @ self.growth[i, :-1] + self.growth[i, -1]).clamp(-3, 3)
+        return residuals / self._log_scale(centres.float()).exp()
+
+    def _standardised(self, centres: Tensor) -> Tensor:
+        return ((centres - self.units[0]) / self.units[1]).clamp(-3, 3)
+
+    def _log_scale(self, centres: Tensor) -> Tensor:
+        estimates, dim = self._standardised(centres), centres.shape[1]
+        own = (self.hinges(estimates) * self.growth[:, dim:-1]).sum(-1)
+        return (estimates @ self.growth[:, :dim].T + own + self.growth[:, -1]).clamp(-3, 3)
+
+    def place(self, features: Tensor) -> Tensor:
+        centres = self.centre(features)
+        return torch.cat([centres, self._log_scale(centres)], 1)
+
+    def standardise(self, u: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
+        """``z``, and ``log|dz/du|`` for each place."""
+        centre, log_scale = place.chunk(2, -1)
+        return (u - centre) * (-log_scale).exp() @ self.whitening, self.log_det - log_scale.sum(-1)
+
+    def restore(self, z: Tensor, place: Tensor) -> Tensor:
+        centre, log_scale = place.chunk(2, -1)
+        return torch.addcmul(centre, z @ self.colouring, log_scale.exp())

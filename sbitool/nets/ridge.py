@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _PENALTIES = torch.logspace(-7, 2, 28, dtype=torch.float64)
 
@@ -24,6 +24,26 @@ def robust_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Ten
     residuals = targets - features @ slope - intercept
     residuals[tidy] = errors
     return slope, intercept, residuals, tidy
+
+
+def ridge_weights(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """``robust_ridge`` in float32: the slope with the intercept as its last row, and the errors."""
+    slope, intercept, errors, _ = robust_ridge(features, targets)
+    return torch.cat([slope, intercept[None]]).float(), errors.float()
+
+
+class Hinges(nn.Module):
+    """A basis for smooth curves of a unit-scale value: soft hinges that rise outwards."""
+
+    size = 6
+    knots: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("knots", torch.tensor([-1.6, -1.1, -0.5, 0.5, 1.1, 1.6]))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return nn.functional.softplus((values[..., None] - self.knots) * self.knots.sign(), beta=4)
 
 
 def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

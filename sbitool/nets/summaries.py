@@ -7,75 +7,104 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .ridge import robust_ridge
+from .ridge import Hinges, ridge_weights
 
 _MOST_FEATURES = 500
 _MOST_PAIRED = 12
 _AMPLE_ROWS = 500
+_FEW_FEATURES = 64
 
 
 class Summaries(nn.Module):
-    """Appends an estimate of each of ``dim`` parameters to ``features`` scaled entries of x.
+    """Puts an estimate of each of ``dim`` parameters before the ``features`` scaled entries of x.
 
-    A noise level shows only in what is left of x once the signal is taken out, which a network
-    finds too late: it has overfitted by then. So a ridge regression guesses the parameters, a
-    quadratic in that guess predicts x, and a second regression also sees the residuals' sizes.
-    With no more entries than parameters nothing is left over, and x passes unchanged.
+    A ridge regression guesses each parameter, and a smooth curve bends that guess, as the
+    probit of a bounded parameter needs. A noise level shows only in what is left of x once the
+    signal is taken out, which a network finds too late: it has overfitted by then. So where x
+    has entries to spare, a quadratic in the guesses predicts it, and a second regression also
+    sees the residuals' sizes.
     """
 
     guess: Tensor
+    bend: Tensor
+    damping: Tensor
+    pairs: Tensor
     signal: Tensor
     noise: Tensor
     estimate: Tensor
-    pairs: Tensor
-    damping: Tensor
+    improved: Tensor
 
     def __init__(self, dim: int, features: int, wanted: bool = True) -> None:
         super().__init__()
-        self.active = wanted and dim < features <= _MOST_FEATURES
+        self.active = wanted and features <= _MOST_FEATURES
+        self.damped = wanted and features > dim
+        self.has_residuals = self.active and self.damped
+        self.register_buffer("damping", torch.ones(()))
         self.size = features + dim * self.active
         if self.active:
-            pairs = torch.triu_indices(dim, dim)
-            self.register_buffer("pairs", pairs[:, : 0 if dim > _MOST_PAIRED else None].clone())
-            terms = self.pairs.shape[1]
             self.register_buffer("guess", torch.zeros(features + 1, dim))
-            self.register_buffer("signal", torch.zeros(dim + terms + 1, features))
+            self.hinges = Hinges()
+            self.register_buffer("bend", torch.zeros(dim, Hinges.size + 2))
+        if self.has_residuals:
+            pairs = torch.triu_indices(dim, dim)[:, : 0 if dim > _MOST_PAIRED else None]
+            terms = dim + pairs.shape[1]
+            self.register_buffer("pairs", pairs.clone())
+            self.register_buffer("signal", torch.zeros(terms + 1, features))
             self.register_buffer("noise", torch.ones(features))
             self.register_buffer("estimate", torch.zeros(2 * features + terms + 1, dim))
-            self.register_buffer("damping", torch.ones(()))
+            self.register_buffer("improved", torch.zeros(dim, dtype=torch.bool))
 
     def fit(self, u: Tensor, x: Tensor) -> Tensor:
         """Fit on the host. Returns ``forward(x)``, but with each row left out of its own fit."""
+        if self.damped:
+            # The fewer rows per entry, the more the network should lean on the closed form. And a
+            # step of the optimiser moves every weight, so many entries need small ones.
+            share = min(len(x) / _AMPLE_ROWS, _FEW_FEATURES) / x.shape[1]
+            self.damping = torch.tensor(min(1.0, math.sqrt(share)))
         if not self.active:
-            return x
-        u = (u - u.mean(0)) / u.std(0).clamp(min=1e-12)
-        # The fewer rows per entry, the more the network should lean on the estimates.
-        self.damping = torch.tensor(min(1.0, math.sqrt(len(x) / (_AMPLE_ROWS * x.shape[1]))))
-        self.guess = _regress(x, u)[0]
-        self.signal, residuals = _regress(self._terms(x), x)
-        self.noise = residuals.abs().kthvalue(math.ceil(0.68 * len(x)), 0).values + 1e-3
-        self.estimate, errors = _regress(self._evidence(x), u)
-        return torch.cat([x * self.damping, u - errors], 1)
+            return x * self.damping if self.damped else x
+        centre = u.median(0).values
+        spread = (u - centre).abs().kthvalue(math.ceil(0.9 * len(u)), 0).values / 1.645
+        u = (u - centre) / spread.clamp(min=1e-12)
+        self.guess, errors = ridge_weights(x, u)
+        bases = self._basis(u - errors).unbind(1)
+        curves = [ridge_weights(basis, u[:, i, None]) for i, basis in enumerate(bases)]
+        self.bend = torch.cat([weights for weights, _ in curves], 1).T.contiguous()
+        errors = torch.cat([errors for _, errors in curves], 1)
+        if self.has_residuals:
+            guess = _apply(self.guess, x)
+            self.signal, residuals = ridge_weights(self._quadratic(guess), x)
+            self.noise = residuals.abs().kthvalue(math.ceil(0.68 * len(x)), 0).values + 1e-3
+            self.estimate, second = ridge_weights(self._evidence(x, guess), u)
+            self.improved = second.abs().mean(0) < 0.99 * errors.abs().mean(0)
+            errors = torch.where(self.improved, second, errors)
+        return torch.cat([(u - errors).clamp(-10, 10), x * self.damping], 1)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
-            return x
-        return torch.cat([x * self.damping, _apply(self.estimate, self._evidence(x))], 1)
+            return x * self.damping if self.damped else x
+        guess = _apply(self.guess, x)
+        estimate = self._bent(guess)
+        if self.has_residuals:
+            second = _apply(self.estimate, self._evidence(x, guess))
+            estimate = torch.where(self.improved, second, estimate)
+        return torch.cat([estimate.clamp(-10, 10), x * self.damping], 1)
 
-    def _terms(self, x: Tensor) -> Tensor:
-        guess = _apply(self.guess, x).clamp(-4, 4)
+    def _bent(self, guess: Tensor) -> Tensor:
+        return (self._basis(guess) * self.bend[:, :-1]).sum(-1) + self.bend[:, -1]
+
+    def _basis(self, guess: Tensor) -> Tensor:
+        return torch.cat([guess[..., None], self.hinges(guess)], -1)
+
+    def _quadratic(self, guess: Tensor) -> Tensor:
+        guess = guess.clamp(-4, 4)
         first, second = (guess.index_select(1, columns) for columns in self.pairs.unbind())
         return torch.cat([guess, first * second / 2], 1)
 
-    def _evidence(self, x: Tensor) -> Tensor:
-        terms = self._terms(x)
+    def _evidence(self, x: Tensor, guess: Tensor) -> Tensor:
+        terms, bent = self._quadratic(guess), self._bent(guess)
         residuals = (x - _apply(self.signal, terms)) / self.noise
-        return torch.cat([x, residuals.square().log1p(), terms[:, self.guess.shape[1] :]], 1)
-
-
-def _regress(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    slope, intercept, errors, _ = robust_ridge(features, targets)
-    return torch.cat([slope, intercept[None]]).float(), errors.float()
+        return torch.cat([x, residuals.square().log1p(), bent, terms[:, guess.shape[1] :]], 1)
 
 
 def _apply(weights: Tensor, features: Tensor) -> Tensor:

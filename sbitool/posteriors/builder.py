@@ -53,7 +53,7 @@ def build_posterior(
         examples = estimator.bijection.constrain_unrounded(estimator.examples)
         prior = EmpiricalPrior(examples)
     for one in filter(None, (prior, new_prior)):
-        _check_parameters(estimator, one)
+        check_parameters(estimator, one)
     if not prior.has_density and (log_likelihood is not None or not direct):
         raise ValueError("This kind of sampling needs the prior's density. Pass prior=.")
     old_prior = None
@@ -64,7 +64,7 @@ def build_posterior(
     return Posterior(target, mcmc if sample_with == "mcmc" else None).to(device)
 
 
-def _check_parameters(estimator: Estimator, prior: BasePrior) -> None:
+def check_parameters(estimator: Estimator, prior: BasePrior) -> None:
     renamed = estimator.names and prior.named and estimator.names != prior.names
     if prior.dim != estimator.dim or renamed:
         raise ValueError(

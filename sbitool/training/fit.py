@@ -107,13 +107,16 @@ class _Run:
         self.optimizer = Optimizer(model, plan.clip, state.optimizer)
         state.optimizer = self.optimizer.state
         self.device = state.optimizer.device
-        self.total = torch.zeros((), device=self.device)
-        self.step = maybe_graphed(self._step, self.device)
+        self.total = total = torch.zeros((), device=self.device)
+        optimizer = self.optimizer
 
-    def _step(self, rates: Tensor, *batch: Tensor) -> None:
-        value = self.loss(self.model, *batch).mean()
-        self.optimizer.step(value, rates)
-        self.total.add_(value.detach())
+        # Not a method: that would make a cycle, and keep the optimiser's memory after the fit.
+        def step(rates: Tensor, *batch: Tensor) -> None:
+            value = loss(model, *batch).mean()
+            optimizer.step(value, rates)
+            total.add_(value.detach())
+
+        self.step = maybe_graphed(step, self.device)
 
     def train_epoch(self, rows: Rows) -> float:
         plan, state = self.plan, self.state
