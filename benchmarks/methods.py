@@ -56,9 +56,9 @@ def accuracy() -> None:
         print(f"{method} on {task}: C2ST {found:.3f} (at most {target})")
 
 
-def choice() -> None:
+def choice(tasks: tuple[str, ...] = ("two_moons", "slcp")) -> None:
     """Every method on a task with a hard posterior, and on one with a hard likelihood."""
-    for task in ("two_moons", "slcp"):
+    for task in tasks:
         for method in METHODS:
             print(f"{method} on {task}: C2ST {score(trained(method, task)[0], task):.3f}")
 

@@ -99,7 +99,7 @@ class FlowMatchingEstimator(PosteriorEstimator):
     def __init__(self, spec: EstimatorSpec, *description: Any) -> None:
         hidden, blocks = spec.hidden_features or 48, spec.num_transforms or 2
         super().__init__(replace(spec, hidden_features=hidden, num_transforms=blocks), *description)
-        self.density = MatchedFlow(self.dim, self.encoder.size, hidden, blocks, spec.ensemble)
+        self.density = MatchedFlow(self.dim, self.summaries.size, hidden, blocks, spec.ensemble)
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         z, prepared = batch[:2]

@@ -138,7 +138,7 @@ def _check_models(models: Any) -> None:
     if len(models) < 2:
         raise ValueError(f"models has {len(models)} entries; expected at least 2, as in {example}.")
     for name, model in models.items():
-        if not (isinstance(model, tuple | list) and len(model) == 2 and callable(model[0])):
+        if not (isinstance(model, tuple | list) and len(model) == 2):
             raise TypeError(f"The model {name!r} is {model!r}; expected (simulator, prior).")
 
 
@@ -147,8 +147,9 @@ def _simulate(
 ) -> tuple[Tensor, Tensor]:
     """One-hot labels and usable rows, on the host. A few rows of each model are checked first."""
     from ..simulation import simulate
+    from ..simulation.simulator import as_simulator
 
-    sources = [(simulator, as_prior(prior)) for simulator, prior in models.values()]
+    sources = [(as_simulator(simulator), as_prior(prior)) for simulator, prior in models.values()]
     pilot, parts = min(share, max(32, share // 50)), []
     for count in filter(None, (pilot, share - pilot)):
         for source in sources:

@@ -26,13 +26,13 @@ def _for_sampler(given: Conditional) -> Callable[[Tensor], Tensor]:
     return lambda u: given.log_density(u.transpose(0, 1)).T
 
 
-def _starts(given: Conditional, count: int) -> Tensor:
+def _starts(given: Conditional, count: int, show_progress: bool = False) -> Tensor:
     """``(count, m, d)`` points, shared among the modes by their mass."""
     if given.target.direct:
         return draw_directly(given, count)[0].transpose(0, 1)
     shape, device = (count, len(given), given.bijection.dim), given.estimator.device
     particles = 1000 if len(given) < _MANY_OBSERVATIONS else 250
-    return find_starts(_for_sampler(given), shape, device, particles)
+    return find_starts(_for_sampler(given), shape, device, particles, show_progress)
 
 
 def run_chains(
@@ -49,7 +49,7 @@ def run_chains(
     for part in given.split(_OBSERVATIONS_PER_RUN):
         chains = run_mcmc(
             _for_sampler(part),
-            _starts(part, settings.num_chains),
+            _starts(part, settings.num_chains, show_progress),
             count,
             method=settings.method,
             warmup_steps=settings.warmup_steps,

@@ -22,6 +22,7 @@ def find_starts(
     shape: Sequence[int],
     device: torch.device,
     particles: int = 1000,
+    show_progress: bool = False,
 ) -> Tensor:
     """Points of ``shape``, ``(chains, *batch, d)``, shared among the modes by their mass.
 
@@ -39,18 +40,20 @@ def find_starts(
 
     chains = SliceChains(tempered, start.to(device))
     reached, quiet = np.zeros_like(heat), Progress("", show=False)
-    for _ in range(_MOST_STAGES):
-        normal = -np.square(chains.points).sum(-1) / 2
-        gain = (chains.scores - normal) / heat[:, None]
-        step = _largest_step(gain, 1 - reached)
-        heat[:] = reached = reached + step
-        picks = _resample(_weights(gain, step), chains.rng)
-        chains.points = np.take_along_axis(chains.points, picks[..., None], 1)
-        chains.scores = np.take_along_axis(normal + heat[:, None] * gain, picks, 1)
-        chains.mixture = fit_mixture(chains.points, chains.rng)
-        chains.run(1, _STEPS_PER_STAGE, quiet)
-        if (reached > 1 - 1e-9).all():
-            break
+    with Progress("Finding the modes, stage", show=show_progress) as progress:
+        for _ in range(_MOST_STAGES):
+            normal = -np.square(chains.points).sum(-1) / 2
+            gain = (chains.scores - normal) / heat[:, None]
+            step = _largest_step(gain, 1 - reached)
+            heat[:] = reached = reached + step
+            picks = _resample(_weights(gain, step), chains.rng)
+            chains.points = np.take_along_axis(chains.points, picks[..., None], 1)
+            chains.scores = np.take_along_axis(normal + heat[:, None] * gain, picks, 1)
+            chains.mixture = fit_mixture(chains.points, chains.rng)
+            chains.run(1, _STEPS_PER_STAGE, quiet)
+            progress.advance()
+            if (reached > 1 - 1e-9).all():
+                break
     # Evenly through the particles in the order of their components, so that none goes without.
     nearest = chains.mixture.evaluate(chains.mixture.distances(chains.points))[1].argmax(1)
     spaced = ((np.arange(num_chains) + chains.rng.random()) * len(start) / num_chains).astype(int)

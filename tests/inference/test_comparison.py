@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributions import Dirichlet
 
-from sbitool import BoxUniform, SbiWarning, compare_models, simulate
+from sbitool import BoxUniform, SbiWarning, Simulator, compare_models, simulate
 from sbitool.training import FitSettings, fit
 
 CONCENTRATIONS = {"biased": torch.ones(3), "even": torch.full((3,), 10.0)}
@@ -78,7 +78,9 @@ def test_failures_count_against_their_model():
 
     prior = BoxUniform([0], [1])
     with pytest.warns(SbiWarning):
-        comparison = compare_models({"a": (noise, prior), "b": (failing, prior)}, budget=3000)
+        comparison = compare_models(
+            {"a": (noise, prior), "b": (Simulator(failing), prior)}, budget=3000
+        )
     assert comparison.probabilities([0.0])[0, 0] == pytest.approx(0.75, abs=0.07)
 
 

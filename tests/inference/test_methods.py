@@ -103,6 +103,18 @@ def test_fmpe_is_normalised_and_agrees_with_its_draws():
     assert ((draws.abs() - 1).abs() < 0.3).float().mean() > 0.9
 
 
+@each_method
+def test_many_entries_of_x_may_share_the_signal(method):
+    theta = PRIOR.sample((2000,))
+    inference = method(PRIOR).append_simulations(
+        theta, theta.repeat(1, 16) + 2 * torch.randn(2000, 32)
+    )
+    inference.train(max_num_epochs=3)
+    posterior = inference.build_posterior()
+    scores = posterior.log_prob(torch.stack([MEAN, MEAN + 1, MEAN - 1]), OBSERVED.repeat(16))
+    assert (scores[0] - scores[1:].mean()).item() == pytest.approx(1 / SD**2, rel=0.3)
+
+
 @pytest.mark.parametrize("method", [NLE, NRE])
 def test_pairs_from_a_proposal_need_no_correction(method):
     proposal = Prior({"a": "normal(1.5, 0.8)", "b": "normal(0, 0.8)"})
