@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._messages import check_choice, check_count
+from .._messages import check_choice, check_count, warn
 from .._random import draw_seed
 from .._tensors import Device, as_tensor, resolve_device
 from ..estimators import EstimatorSpec
 from ..estimators.encoder import Encoder
-from ..estimators.rows import read_rows
+from ..estimators.rows import read_rows, usable_rows
 from ..files.tensor_file import checksum
 from ..posteriors import Posterior
 from ..priors import as_prior
@@ -112,6 +112,8 @@ def infer(
         job.attach_to(error)
         raise
     posterior.record.simulations = job.simulations
+    if failed := sum(int((~usable_rows(x, spec)).sum()) for _, x in job.pairs):
+        warn(f"Dropped {failed} of {budget} simulations, because they failed or hold NaN or inf.")
     return posterior
 
 

@@ -69,7 +69,7 @@ class Job:
     def learn(self, rounds: list[int], ensemble: int, seed: int, **overrides: Any) -> Posterior:
         """Train on these rounds' pairs by the plain loss, as if they came from the prior."""
         trainer = self.trainer(ensemble)
-        # simulate has already counted the failed rows.
+        # infer counts the failed rows once, for all rounds.
         with quietly():
             for number in rounds:
                 trainer.append_simulations(*self.pairs[number])

@@ -62,7 +62,6 @@ def test_rounds_keep_no_network_of_earlier_rounds():
         inference.append_simulations(theta, x, proposal).train(max_num_epochs=1)
         proposal = inference.build_posterior().set_default_x([0.0, 0.0])
         if number in (1, 5):
-            gc.collect()
             sizes[number] = tensor_bytes()
     assert sizes[5] - sizes[1] < net[1].weight.nbytes / 2
 

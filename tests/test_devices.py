@@ -1,0 +1,140 @@
+"""Nothing is left behind on the CPU. These run on the stand-in device, and on any real GPU."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.distributions import MultivariateNormal, Uniform
+
+import sbitool
+from sbitool import SNPE, BoxUniform, infer, mcmc_transform, posterior_nn, simulate
+from tests import second_device, toy
+
+SMALL = posterior_nn(num_transforms=1, hidden_features=8)
+FEW_CHAINS = {"num_chains": 50, "warmup_steps": 5, "thin": 1}
+pytestmark = pytest.mark.filterwarnings("ignore::sbitool.SbiWarning")
+
+
+def on(device, *tensors):
+    return [tensor.to(device) for tensor in tensors]
+
+
+def test_the_main_job_with_no_prior(device, tmp_path, capsys):
+    theta, x = on(device, *toy.pairs(3000))
+    net = posterior_nn(model="nsf", hidden_features=100, num_transforms=6, num_bins=10)
+    inference = SNPE(density_estimator=net, device=device).append_simulations(theta, x)
+    estimator = inference.train(
+        show_train_summary=True,
+        num_atoms=10,
+        validation_fraction=0.15,
+        training_batch_size=1500,
+        learning_rate=0.001,
+        stop_after_epochs=30,
+        max_num_epochs=3 if device.type == second_device.NAME else None,
+    )
+    posterior = inference.build_posterior(estimator).set_default_x([0.5, -0.5])
+    draws = posterior.sample((1000,))
+    assert draws.std(0).tolist() == pytest.approx([0.1, 0.1], rel=0.25)
+    transform = mcmc_transform(posterior.prior)
+    results = [draws, posterior.log_prob(draws), posterior.prior.sample((3,)), transform(draws)]
+    results += [posterior.prior.mean, posterior.default_x, *toy.tensors_of(posterior)]
+    assert all(t.device == device and t.dtype != torch.float64 for t in results)
+    posterior.save(tmp_path / "posterior.safetensors")
+    loaded = sbitool.load(tmp_path / "posterior.safetensors", device=device)
+    assert torch.equal(loaded.log_prob(draws), posterior.log_prob(draws))
+    inference.build_posterior(estimator)
+    printed = capsys.readouterr()
+    assert "Best validation loss" in printed.out and printed.err.count("No prior") == 1
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["no prior", "two uniforms"])
+def test_map_and_mcmc(device, joined):
+    prior = [Uniform(torch.zeros(1), torch.ones(1))] * 2 if joined else None
+    theta, x = on(device, *toy.pairs(500, low=0, high=1))
+    inference = toy.trained(prior, theta, x, 1, density_estimator=SMALL, device=device)
+    posterior = inference.build_posterior().set_default_x([0.5, 0.5])
+    best = posterior.map()
+    assert best.device == device and posterior.log_prob(best).isfinite().all()
+    assert best.tolist() == pytest.approx([0.5, 0.5], abs=0.05)
+    chained = inference.build_posterior(sample_with="mcmc", mcmc_parameters=FEW_CHAINS)
+    draws = chained.sample((500,), x=x[0] * 0 + 0.5)
+    assert draws.device == device and draws.mean(0).tolist() == pytest.approx([0.5] * 2, abs=0.05)
+
+
+@pytest.mark.parametrize("model", ["nsf", "maf", "mdn"])
+def test_no_step_waits_for_the_host(device, model):
+    if device.type != second_device.NAME:
+        pytest.skip("only the stand-in counts its synchronisations")
+    spec, tallies = posterior_nn(model, num_transforms=1, hidden_features=8), []
+    for size in (90, 10):
+        inference = SNPE(toy.box(), spec, device).append_simulations(*on(device, *toy.pairs(100)))
+        second_device.counts.clear()
+        toy.briefly(inference, 1, training_batch_size=size)
+        tallies.append((second_device.counts["syncs"], second_device.counts["copies"]))
+    assert tallies[0] == tallies[1]
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_a_second_round_with_a_prior_on_the_cpu(device, truncated):
+    proposal = prior = toy.box(3)
+    inference = SNPE(prior, SMALL, device)
+    for _ in range(2):
+        theta, x = simulate(toy.simulator, proposal, 300)
+        toy.briefly(inference.append_simulations(theta, x, proposal=proposal), 1)
+        posterior = inference.build_posterior().set_default_x(torch.zeros(3))
+        proposal = posterior.truncated_prior(0.01) if truncated else posterior
+    assert theta.device == device and prior.device.type == "cpu"
+    assert posterior.sample((200,)).mean(0).tolist() == pytest.approx([0, 0, 0], abs=0.1)
+
+
+def test_infer_in_rounds(device):
+    options = {"estimator": SMALL, "training": {"max_num_epochs": 1}, "device": device}
+    posterior = infer(toy.simulator, toy.box(), budget=400, observed=[0.5, 0.5], **options)
+    assert all(t.device == device for t in [*toy.tensors_of(posterior), *posterior.simulations])
+    assert posterior.sample((500,)).mean(0).tolist() == pytest.approx([0.5, 0.5], abs=0.1)
+
+
+def test_a_prior_follows_its_bounds(device):
+    prior = BoxUniform(*on(device, torch.full((3,), -2.0), torch.full((3,), 2.0)))
+    assert prior.device == SNPE(prior, device=device).prior.device == device
+
+
+def test_a_posterior_moves_with_its_observation_and_map(device):
+    prior = MultivariateNormal(torch.zeros(2), torch.eye(2))
+    theta = prior.sample((200,))
+    posterior = toy.trained(prior, theta, toy.simulator(theta), 1).build_posterior()
+    best = posterior.set_default_x([0.25, 0.5]).map()
+    for target in (device, torch.device("cpu")):
+        assert posterior.to(target) is posterior
+        assert {t.device for t in toy.tensors_of(posterior)} == {target} == {posterior.device}
+        assert posterior.default_x.tolist() == [[0.25, 0.5]]
+        assert torch.equal(posterior.map().cpu(), best)
+        assert copy.deepcopy(posterior).sample((2,)).device == target
+
+
+def test_julian_dates_keep_their_spread_in_x(device):
+    theta, x = toy.pairs(500)
+    dates = 2459000.5 + 0.01 * x.double().numpy()
+    inference = toy.trained(None, theta, dates, 1, density_estimator=SMALL, device=device)
+    draws = inference.build_posterior().set_default_x([2459000.505, 2459000.5]).sample((1000,))
+    assert draws.mean(0).tolist() == pytest.approx([0.5, 0], abs=0.05)
+
+
+def test_a_file_from_a_device_opens_where_there_is_none(device, tmp_path):
+    inference = toy.trained(None, *toy.pairs(200), 1, density_estimator=SMALL, device=device)
+    inference.build_posterior().save(tmp_path / "p.safetensors")
+    code = (
+        "import sbitool; p = sbitool.load('p.safetensors'); draws = p.sample((100,), x=[0, 0]);"
+        "assert str(p.device) == 'cpu' and draws.shape == (100, 2) and draws.abs().max() < 1"
+    )
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("name", ["cuda:99", "gpu", "meta"])
+def test_a_device_that_does_not_exist_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        SNPE(device=name)

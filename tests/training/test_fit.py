@@ -1,0 +1,122 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from sbitool.training import FitSettings, FitState, TensorRows, fit
+from sbitool.training.cuda_graph import GraphedStep
+from sbitool.training.optimizer import Optimizer, step_rates
+
+
+def squared_error(model, x, y):
+    return (model(x)[:, 0] - y) ** 2
+
+
+def rows(count):
+    x = torch.randn(count, 2)
+    return TensorRows(x, x @ torch.tensor([0.5, -0.3]) + 0.1 * torch.randn(count))
+
+
+def validation_loss(model, validation):
+    return squared_error(model, *validation.tensors).mean().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
+def test_the_optimiser_is_adamw_with_clipping(dtype):
+    ours = nn.Linear(2, 1).to(dtype)
+    theirs, batch = copy.deepcopy(ours), [tensor.to(dtype) for tensor in rows(50).tensors]
+    optimizer = Optimizer(ours, clip=0.5)
+    reference = torch.optim.AdamW(theirs.parameters(), 0.05, (0.9, 0.99), weight_decay=0.1)
+    for step in range(1, 21):
+        optimizer.step(
+            squared_error(ours, *batch).mean(), torch.tensor(step_rates(step, 0.05, 0.1))
+        )
+        reference.zero_grad()
+        squared_error(theirs, *batch).mean().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "torch"])
+def test_a_gradient_that_is_not_finite_is_left_out(dtype):
+    model = nn.Linear(2, 1).to(dtype)
+    before = model.weight.clone()
+    Optimizer(model, 2.0).step(model.weight.sum() * torch.nan, torch.tensor(step_rates(1, 0.1, 0)))
+    assert torch.equal(model.weight, before)
+
+
+def test_it_finds_the_least_squares_solution_and_keeps_the_best_weights():
+    model, validation = nn.Linear(2, 1), rows(500)
+    state = fit(model, squared_error, rows(2000), validation)
+    torch.testing.assert_close(model.weight[0], torch.tensor([0.5, -0.3]), atol=0.02, rtol=0)
+    assert state.outcome == "converged"
+    assert validation_loss(model, validation) == pytest.approx(min(state.validation_loss))
+
+
+def test_stop_after_epochs_is_honoured():
+    settings = FitSettings(stop_after_epochs=7, learning_rate=0.05)
+    state = fit(nn.Linear(2, 1), squared_error, rows(200), rows(20), settings)
+    assert state.epoch == state.best_epoch + 7
+
+
+def test_an_interrupted_fit_keeps_its_best_and_goes_on_exactly():
+    training, validation, settings = rows(300), rows(50), FitSettings(max_num_epochs=8)
+    whole = nn.Linear(2, 1)
+    broken, state = copy.deepcopy(whole), FitState(seed=1)
+    fit(whole, squared_error, training, validation, settings, state=FitState(seed=1))
+
+    def interrupt(epoch, summary):
+        if epoch == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            broken,
+            squared_error,
+            training,
+            validation,
+            settings,
+            state=state,
+            callbacks=[interrupt],
+        )
+    assert validation_loss(broken, validation) == pytest.approx(state.best_loss)
+    fit(broken, squared_error, training, validation, settings, state=state)
+    assert torch.equal(broken.weight, whole.weight)
+
+
+@pytest.mark.parametrize("count, size", [(10, 3), (257, 256), (7, 100), (512, 256), (11, 1)])
+def test_an_epoch_has_every_row_once_and_no_tiny_batch(count, size):
+    batches = [batch[0] for batch in TensorRows(torch.arange(count)).batches(size, shuffle=True)]
+    assert torch.cat(batches).sort().values.tolist() == list(range(count))
+    assert min(count, size / 2) <= min(map(len, batches)) <= max(map(len, batches)) <= size
+
+
+def test_a_step_that_cannot_be_captured_runs_plainly(monkeypatch):
+    def refuse(self, inputs):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(GraphedStep, "_capture", refuse)
+    seen = []
+    step = GraphedStep(lambda value: seen.append(int(value)), torch.device("cpu"))
+    with pytest.warns(UserWarning, match="runs plainly") as caught:
+        for value in torch.arange(8):
+            step(value)
+    assert seen == list(range(8)) and len(caught) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.filterwarnings("error")
+def test_a_cuda_graph_trains_as_the_plain_step_does(monkeypatch):
+    from sbitool import SNPE
+    from tests import toy
+
+    theta, x = toy.pairs(2000)
+    losses = []
+    for setting in "01":
+        monkeypatch.setenv("SBITOOL_CUDA_GRAPH", setting)
+        inference = SNPE(toy.box(), device="cuda").append_simulations(theta, x)
+        toy.briefly(inference, 3, seed=0)
+        losses.append(inference.summary["validation_loss"])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-2)
