@@ -23,6 +23,9 @@ from .pairs import Origin
 from .snpe import SNPE
 from .trainer import Trainer
 
+# At a flow's learning rate, these networks can stall before they find fine structure.
+_GENTLE = {"learning_rate": 3e-3}
+
 
 class _LikelihoodTrainer(Trainer):
     """What is learned here does not depend on how theta was drawn."""
@@ -85,6 +88,7 @@ class NRE(_LikelihoodTrainer):
     """
 
     estimator_type = RatioEstimator
+    defaults = _GENTLE
 
     def __init__(
         self,
@@ -113,6 +117,7 @@ class FMPE(Trainer):
     """
 
     estimator_type = FlowMatchingEstimator
+    defaults = _GENTLE
 
     def __init__(
         self,

@@ -94,7 +94,7 @@ def test_fmpe_is_normalised_and_agrees_with_its_draws():
     prior = BoxUniform([-2], [2])
     theta = prior.sample((2000,))
     inference = FMPE(prior).append_simulations(theta, theta**2 + 0.2 * torch.randn_like(theta))
-    inference.train(max_num_epochs=60)
+    inference.train()
     posterior, grid = inference.build_posterior(), torch.linspace(-1.999, 1.999, 2000)
     masses = posterior.log_prob(grid, [1.0]).exp() * 0.002
     draws = posterior.sample((4000,), [1.0])
