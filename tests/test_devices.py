@@ -35,7 +35,7 @@ def test_the_main_job_with_no_prior(device, tmp_path, capsys):
         stop_after_epochs=30,
         max_num_epochs=3 if device.type == second_device.NAME else None,
     )
-    posterior = inference.build_posterior(estimator).set_default_x([0.5, -0.5])
+    posterior = inference.build_posterior(estimator).set_default_x(torch.tensor([0.5, -0.5]))
     draws = posterior.sample((1000,))
     assert draws.std(0).tolist() == pytest.approx([0.1, 0.1], rel=0.25)
     transform = mcmc_transform(posterior.prior)

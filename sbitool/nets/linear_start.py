@@ -35,7 +35,7 @@ class LinearStart(nn.Module):
         self.register_buffer("log_det", torch.zeros(()))
 
     def fit(self, u: Tensor, features: Tensor, shared: bool = False) -> None:
-        """Fit to ``u (n, d)`` and ``features (n, f)`` on the host, or one ``shared`` mean and sd."""
+        """Fit ``u (n, d)`` to ``features (n, f)`` on the host, or by one ``shared`` mean and sd."""
         u, features = u.double(), features[:, : len(self.slope)].double()
         if shared:
             self.intercept = u.mean().expand(u.shape[1]).float().clone()

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import Beta, Normal, Uniform
+from torch.distributions import Beta, Uniform
 
 from sbitool import NPE, SNPE, SbiWarning, posterior_nn
 from tests import toy
