@@ -51,7 +51,7 @@ def _illustrate(path: Path, report: Any) -> None:
     size = fit.get_size_inches().copy()
     fit.set_figheight(pairs.get_figheight())
     pyplot.imsave(path, np.hstack([_pixels(pairs), _pixels(fit)]))
-    fit.set_size_inches(size)
+    fit.set_size_inches(*size)
     pyplot.close(pairs)
 
 

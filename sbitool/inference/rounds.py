@@ -35,12 +35,13 @@ def run_rounds(
     sizes = [len(part) for part in np.array_split(np.arange(budget), rounds)]
     seeds = np.random.SeedSequence(seed).generate_state(3 * rounds).reshape(rounds, 3).tolist()
     seeds[0][0] = seed  # the rows that infer tried first
-    proposals, history = [zoom.Proposal(job.prior)], []
+    proposals = [zoom.Proposal(job.prior)]
+    history: list[dict[str, Any]] = []
     moments: list[Tensor] = []
     for number, (simulating, training, drawing) in enumerate(seeds):
         last = number == rounds - 1
         proposal = proposals[number] if number else job.prior
-        store = folder and folder.store(number)
+        store = folder.store(number) if folder else None
         job.pairs.append(job.simulate(proposal, sizes[number], simulating, store))
         if folder and not last and (saved := folder.read_proposal(number + 1)):
             mixture, notes = saved
@@ -59,7 +60,7 @@ def run_rounds(
         moments.append(torch.tensor(notes["moments"]))
         if job.show_progress_bars:
             say(f"Round {number + 1} of {rounds}: {_report(history[-1], moments[-1])}")
-    _warn_if_moving(*moments[-2:], job.prior.names)
+    _warn_if_moving(moments[-2], moments[-1], job.prior.names)
     _warn_if_out_of_reach(posterior, job.pairs[-1][1])
     return posterior
 
@@ -112,10 +113,10 @@ def _warn_if_moving(before: Tensor, after: Tensor, names: list[str]) -> None:
 
 def _warn_if_out_of_reach(posterior: Posterior, x: Tensor) -> None:
     """The last round ran where the model fits best, so its simulations should be like the data."""
-    spec, observed = posterior.estimator.spec, posterior.default_x
+    spec, observed = posterior.estimator.spec, posterior.observed
     x = x[usable_rows(x, spec)]
     if observed is not None and len(x) > 1:
-        finding = judge_observation(observed.cpu(), x, spec.free_length, posterior.x_names)
+        finding = judge_observation(observed.exact(), x, spec.free_length, posterior.x_names)
         if finding.verdict == "fail":
             warn(
                 "The observation is far outside even the last round's simulations: the model "

@@ -27,7 +27,7 @@ class Optimizer:
     """
 
     def __init__(self, model: nn.Module, clip: float, state: Tensor | None = None) -> None:
-        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self.clip = clip
         flat = torch.cat([p.detach().flatten() for p in self.parameters])
         flat = nn.functional.pad(flat, (0, -len(flat) % _PADDING))

@@ -24,7 +24,8 @@ from numba.extending import (
     type_callable,
 )
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_CHOSEN = config.CPU_FEATURES  # type: ignore[attr-defined]
+_FEATURES = codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8
 
 _INT = ir.IntType(32)
@@ -123,14 +124,16 @@ for _name, _sign in {"lt": "<", "gt": ">", "ge": ">=", "eq": "=="}.items():
     _define_operator(getattr(operator, _name), MASK, _comparison(_sign))
 
 
-@intrinsic
-def address(context: Any, array: Any) -> Any:
+def _address(context: Any, array: Any) -> Any:
     """A pointer to a contiguous float32 array, which the caller must keep alive."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return context.make_array(array)(context, builder, values[0]).data
 
     return POINTER(array), lower
+
+
+address: Any = intrinsic(_address)
 
 
 @_primitive(POINTER(POINTER, types.intp))
