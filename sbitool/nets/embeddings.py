@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from .network import ResidualMLP
 
-_WIDTH = 32
+_WIDTH, _HEADS = 32, 4
 _FEW_CHANNELS = 4
 
 
@@ -29,9 +29,10 @@ def masked_mean(values: Tensor, weights: Tensor) -> Tensor:
 
 def _moments(x: Tensor) -> Tensor:
     """Each channel's mean and log sd. They often say the most, and need no training."""
-    mean = x.nanmean(1, keepdim=True)
-    log_sd = 0.5 * ((x - mean).square().nanmean(1) + 1e-6).log()
-    return torch.cat([mean[:, 0], log_sd], -1).nan_to_num()
+    count = (x.shape[1] - x.isnan().sum(1)).clamp(min=1)
+    mean = x.nansum(1) / count
+    variance = (x - mean[:, None]).square_().nansum(1) / count
+    return torch.cat([mean, torch.where(count > 1, 0.5 * (variance + 1e-6).log(), 0.0)], -1)
 
 
 class MlpEmbedding(nn.Module):
@@ -63,36 +64,49 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
 
 
 class ConvEmbedding(nn.Module):
-    """Strided convolutions in one or two dimensions.
+    """Strided convolutions in one or two dimensions, down to a coarse map that is read three ways.
 
-    The last map says where things are, and the mean of every map what the texture is.
+    Its mean gives the texture, and a flattened copy the layout. Attention gives the place of an
+    object and what it is like, and learns that from far fewer rows.
     """
+
+    size = _WIDTH
+    places: Tensor
 
     def __init__(self, shape: tuple[int, ...], gaps: bool) -> None:
         super().__init__()
         self.gaps, self.axis = gaps, channel_axis(shape)
         sides = [side for axis, side in enumerate(shape) if axis != self.axis]
-        channels = math.prod(shape) // math.prod(sides) * (1 + gaps)
-        convolution = nn.Conv1d if len(sides) == 1 else nn.Conv2d
-        self.layers, pooled = nn.ModuleList(), 0
-        while not self.layers or math.prod(sides) > 16:
-            stride = 4 if math.prod(sides) > 16 ** len(sides) * 8 else 2
-            width = _WIDTH if self.layers or len(sides) == 1 else _WIDTH // 2
-            kernel = 2 * stride + 1 if len(sides) == 1 or not self.layers else stride + 1
+        channels, axes = math.prod(shape) // math.prod(sides) * (1 + gaps), len(sides)
+        convolution = nn.Conv1d if axes == 1 else nn.Conv2d
+        self.layers = nn.ModuleList()
+        while len(self.layers) < axes or math.prod(sides) > 16 * axes**2:
+            stride = 4 if math.prod(sides) > 64**axes else 2
+            width = _WIDTH if self.layers else _WIDTH // axes
+            kernel = stride + 1 if self.layers else 2 * stride + 1
             self.layers.append(convolution(channels, width, kernel, stride, kernel // 2))
-            channels, pooled = width, pooled + width
-            sides = [math.ceil(side / stride) for side in sides]
-        self.size = _WIDTH
-        self.head = nn.Linear(channels * math.prod(sides) + pooled, self.size)
+            channels, sides = width, [math.ceil(side / stride) for side in sides]
+        self.residual = convolution(_WIDTH, _WIDTH, 3, 1, 1)
+        self.layout = convolution(_WIDTH, _WIDTH, 3, 2, 1)
+        self.attention = nn.Linear(_WIDTH, _HEADS)
+        grid = torch.cartesian_prod(*(torch.linspace(-2, 2, side) for side in sides))
+        self.register_buffer("places", grid.view(-1, axes))
+        cells = math.prod(math.ceil(side / 2) for side in sides)
+        self.head = nn.Linear(_WIDTH * (1 + cells) + _HEADS * (_WIDTH + axes), self.size)
+        for layer in (*self.layers, self.residual, self.layout):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
 
     def forward(self, x: Tensor) -> Tensor:
         x = x[..., None] if self.axis is None else x.movedim(1 + self.axis, -1)
         # Channels stay last in memory, where convolutions are fastest.
-        maps, pooled = filled(x, self.gaps).movedim(-1, 1), []
+        maps = filled(x, self.gaps).movedim(-1, 1)
         for layer in self.layers:
             maps = functional.silu(layer(maps))
-            pooled.append(maps.mean(tuple(range(2, maps.ndim))))
-        return self.head(torch.cat([maps.flatten(1), *pooled], -1))
+        maps = maps + functional.silu(self.residual(maps))
+        cells, layout = (m.movedim(1, -1).flatten(1, -2) for m in (maps, self.layout(maps)))
+        focus = self.attention(cells).mT.softmax(-1)
+        features = cells.mean(1), functional.silu(layout), focus @ cells, focus @ self.places
+        return self.head(torch.cat([part.flatten(1) for part in features], -1))
 
 
 class SequenceEmbedding(nn.Module):
@@ -103,15 +117,15 @@ class SequenceEmbedding(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], gaps: bool) -> None:
         super().__init__()
-        self.longest, channels = shape[0], math.prod(shape[1:])
+        self.gaps, self.longest, channels = gaps, shape[0], math.prod(shape[1:])
         self.strides = [2 if self.longest <= 64 else 4 if self.longest <= 2048 else 16]
         while len(self.strides) < 2 or self.longest > 4 * math.prod(self.strides):
             self.strides.append(4)
         # The first windows overlap, so that no pair of neighbours is always split.
         self.windows = [2 * self.strides[0], *self.strides[1:]]
-        widths = [2 * channels] + [_WIDTH] * (len(self.strides) - 1)
+        widths = [channels * (1 + gaps)] + [_WIDTH] * (len(self.strides) - 1)
         self.layers = nn.ModuleList(
-            nn.Linear(window * width + 2, 2 * _WIDTH)
+            nn.Linear(window * width + 3, 2 * _WIDTH)
             for window, width in zip(self.windows, widths, strict=True)
         )
         self.head = nn.Linear(len(self.layers) * _WIDTH, _WIDTH)
@@ -119,20 +133,23 @@ class SequenceEmbedding(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.reshape(*x.shape[:2], -1)
-        present = ~x.isnan()
-        state, weights = torch.cat([x.nan_to_num(), present.float()], -1), present.any(-1).float()
+        state, weights = filled(x, self.gaps).nan_to_num(), (~x.isnan().all(-1)).float()
         length, span, pooled = extents(x)[:, None], 1, []
         for layer, stride, window in zip(self.layers, self.strides, self.windows, strict=True):
+            # Padding must look like the zeros beyond the end of the tensor.
+            state = state * weights[..., None]
             extra, span = -state.shape[1] % stride, span * stride
             weights = functional.pad(weights, (0, extra)).unflatten(1, (-1, stride)).mean(2)
             state = functional.pad(state, (0, 0, 0, extra + window - stride))
             steps = span * torch.arange(weights.shape[1], device=x.device).expand_as(weights)
-            places = torch.stack([steps / self.longest, steps / length.clamp(min=1)], -1)
+            places = torch.stack([steps / self.longest, steps / length.clamp(min=1), weights], -1)
             windows = state.unfold(1, window, stride).mT.flatten(2)
+            windows = windows * min(1.0, 12 / math.sqrt(windows.shape[2]))
             gate, value = layer(torch.cat([windows, 4 * places.clamp(max=1) - 2], -1)).chunk(2, -1)
             state = functional.silu(gate) * (1 + value)
             pooled.append(masked_mean(state, weights))
-            state = state * weights[..., None]
+            # Products of products would grow without bound up the pyramid.
+            state = state.tanh()
         return torch.cat([self.head(torch.cat(pooled, -1)), _moments(x)], -1)
 
 

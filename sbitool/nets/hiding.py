@@ -19,8 +19,8 @@ def hide(x: Tensor, lengths: Tensor | None = None) -> Tensor:
         return torch.rand(count, *shape, device=x.device)
 
     def within(places: Tensor) -> Tensor:
-        # Ends are drawn beyond the row, so that many blocks start or stop at its edge.
-        first, second = 1.6 * uniform() - 0.3, 1.6 * uniform() - 0.3
+        # Most blocks start or stop at an edge, as when a recording is cut off.
+        first, second = uniform(), 5 * uniform() - 2
         return (places > first.minimum(second)) & (places < first.maximum(second))
 
     flat, cell = x.new_zeros(()), x.new_ones(())
@@ -33,12 +33,12 @@ def hide(x: Tensor, lengths: Tensor | None = None) -> Tensor:
         size = lengths.view(count, *[1] * len(event)) if own and lengths is not None else side
         cell = cell / size
         flat = flat + index * cell
-        box = box & (within((index + 0.5) / size) | (uniform() < 0.25))
+        box = box & (within((index + 0.5) / size) | (uniform() < 0.3))
         slices = slices & ((uniform(*shape) < uniform()) | (chosen_axis != axis))
     kind = uniform()
-    block = torch.where(uniform() < 0.5, box, within(flat + cell / 2)) ^ (kind < 0.1)
-    hidden = torch.where(kind < 0.5, block, slices & (kind < 0.6))
-    rate = (uniform() < torch.where(kind < 0.6, 0.2, 0.6)) * uniform()
+    block = torch.where(uniform() < 0.5, box, within(flat + cell / 2)) ^ (kind < 0.05)
+    hidden = torch.where(kind < 0.6, block, slices & (kind < 0.68))
+    rate = (uniform() < torch.where(kind < 0.68, 0.1, 0.55)) * uniform()
     hidden = hidden | (uniform(*event) < rate) | x.isnan()
     # A row with nothing left would teach only the prior.
     spared = hidden.flatten(1).all(1).view_as(kind)

@@ -13,7 +13,7 @@ from .._tensors import Constant, has_float64
 
 _LINEAR_RANGE = 3.0
 _BLOCK = 2**18
-_MOST_SHARED = 2**22
+_MOST_SHARED = 2**21
 
 
 class Scaler(nn.Module):
@@ -43,7 +43,7 @@ class Scaler(nn.Module):
         """Set the constants from rows on the host, and return the entries that are constant."""
         varying = [axis - len(self.shape) for axis, side in enumerate(self.shape) if side > 1]
         shared = math.prod(self.shape) < math.prod(x.shape[1:])
-        x = x[: max(1, _MOST_SHARED // math.prod(x.shape[1:]))] if shared else x
+        x = x[: max(50, _MOST_SHARED // x[0].numel())] if shared else x
         x = x.movedim(varying, list(range(-len(varying), 0)))
         rows = x.double().numpy().reshape(-1, math.prod(self.shape))
         rows = np.where(np.isfinite(rows), rows, np.nan)

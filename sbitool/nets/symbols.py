@@ -17,7 +17,7 @@ _MOST_LABELS, _MOST_FRACTIONS = 2**16, 256
 # Beyond these numbers, symbols or runs of them share a count.
 _GROUPS, _BINS = 24, 1021
 _SEGMENTS, _LAGS, _SCALES = 16, 3, (1, 4, 16, 64)
-FLOOR = 30
+_CLEAR_SIGNAL = 30
 
 
 def in_blocks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -61,8 +61,8 @@ class SymbolEmbedding(nn.Module):
             _, spread, axes = torch.svd_lowrank(counts - self.centre, 2 * self.size, niter=4)
         energy, axes = spread[: self.size] ** 2 / len(counts), axes[:, : self.size]
         # Components that stand out from the noise get unit scale, and the others stay small.
-        floor = FLOOR * energy[-1] + 1e-8 * energy[0] + 1e-12
-        gains = ((1 + floor / (energy[0] + 1e-12)) / (energy + floor)).sqrt()
+        floor = _CLEAR_SIGNAL * energy[-1] + 1e-8 * energy[0] + 1e-12
+        gains = energy.sqrt() / (energy + floor) * (1 + floor / (energy[0] + 1e-12))
         self.projection = functional.pad(axes * gains, (0, self.size - len(gains)))
 
     def codes(self, x: Tensor) -> Tensor:
@@ -87,16 +87,18 @@ class SymbolEmbedding(nn.Module):
         order = min(max(3, int(math.log(300, max(total, 2)))), 6)
         parts = [_runs(slots, seen, total, length) for length in (1, order)]
         groups = min(total, _GROUPS)
-        marks = seen.new_zeros(*seen.shape[:2], groups)
-        marks.scatter_add_(2, slots if groups == total else slots % groups, seen)
-        weights = seen.amax(2, keepdim=True)
-        shares = marks.sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1)
+        # Time goes last, where products over it are fastest.
+        marks = seen.new_zeros(len(seen), groups, seen.shape[1])
+        marks.scatter_add_(1, (slots if groups == total else slots % groups).mT, seen.mT)
+        weights = seen.amax(2)[:, None]
+        steps = weights.sum(2, keepdim=True).clamp(min=1)
+        shares = marks.sum(2, keepdim=True) / steps
         marks = marks.addcmul_(weights, shares, value=-1)
-        # A root mean square that is safe for symbols which are rare, or absent from the row.
+        # The offset keeps this safe for symbols that are rare, or absent from the row.
         noise = (shares + 0.25 / groups).sqrt()
-        segments = _summed(marks, math.ceil(self.longest / _SEGMENTS))[:, :_SEGMENTS]
-        segments = functional.pad(segments, (0, 0, 0, _SEGMENTS - segments.shape[1]))
-        parts.append(segments / noise * _SEGMENTS**0.5 / weights.sum(1, keepdim=True).clamp(min=1))
+        segments = _summed(marks, math.ceil(self.longest / _SEGMENTS))[..., :_SEGMENTS]
+        segments = functional.pad(segments, (0, _SEGMENTS - segments.shape[2]))
+        parts.append(segments * _SEGMENTS**0.5 / (noise * steps))
         for scale in (scale for scale in _SCALES if scale == 1 or 8 * scale <= self.longest):
             if scale > 1:
                 marks, weights = _summed(marks, 4), _summed(weights, 4)
@@ -126,10 +128,11 @@ def _runs(slots: Tensor, seen: Tensor, total: int, length: int) -> Tensor:
 
 
 def _summed(steps: Tensor, size: int) -> Tensor:
-    """Sums of ``steps (n, length, f)`` over blocks of ``size``."""
-    return functional.pad(steps, (0, 0, 0, -steps.shape[1] % size)).unflatten(1, (-1, size)).sum(2)
+    """Sums of ``steps (n, f, length)`` over blocks of ``size``."""
+    blocks = functional.pad(steps, (0, -steps.shape[2] % size)).unflatten(2, (-1, size))
+    return blocks @ steps.new_ones(size)
 
 
 def _lagged(steps: Tensor, lag: int) -> Tensor:
     """Sums of products of each feature with each, ``lag`` steps later."""
-    return steps[:, : max(steps.shape[1] - lag, 0)].mT @ steps[:, lag:]
+    return steps[..., : max(steps.shape[2] - lag, 0)] @ steps[..., lag:].mT
