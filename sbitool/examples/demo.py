@@ -48,10 +48,10 @@ def _illustrate(path: Path, report: Any) -> None:
     )
     pairs, _ = sbitool.plots.pairplot(draws, labels=report.names)
     report.figures["Fit to the data"] = fit
-    size = fit.get_size_inches().copy()
+    height = fit.get_figheight()
     fit.set_figheight(pairs.get_figheight())
     pyplot.imsave(path, np.hstack([_pixels(pairs), _pixels(fit)]))
-    fit.set_size_inches(*size)
+    fit.set_figheight(height)
     pyplot.close(pairs)
 
 
