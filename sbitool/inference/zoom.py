@@ -20,7 +20,7 @@ from ..posteriors.mixture import Mixture, fit_mixture, one_per_mode
 from ..priors import BasePrior
 
 _LEAST_WIDENING = 1.5
-_LEAST_VOLUME = 6.0
+_LEAST_VOLUME = 16.0
 _TRIES = 100
 
 

@@ -152,7 +152,7 @@ class Conditional:
         count = 4096 if len(self) == 1 else 1024
         with torch.no_grad(), seeded(0, self.estimator.device):
             log_weights = self._undo_proposals(self.estimator.draw(count, self.context))
-        return log_weights.nan_to_num(-math.inf).topk(count // 100, 1).values[:, -1:]
+        return log_weights.nan_to_num(-math.inf).topk(count // 200, 1).values[:, -1:]
 
     def _correction(self, u: Tensor) -> Tensor:
         target, log_weights = self.target, u.new_zeros(u.shape[:-1])
