@@ -174,16 +174,18 @@ class Pairs:
         def read(index: Tensor) -> Batch:
             return *self.take(index), *(extra[index] for extra in extras)
 
-        x = self._x[0]
+        x, window = self._x[0], self.rows_within(_WINDOW_ENTRIES)
+        lazy: Rows
         if len(self._x) == 1 and isinstance(x, Tensor):
             lazy = TensorRows(self._theta[0], x, *extras, index=index, prepare=prepare)
         elif self._large:
-            window = self.rows_within(_WINDOW_ENTRIES)
-            return StreamedRows(read, index, self._chunks(), window, prepare)
+            lazy = StreamedRows(read, index, self._chunks(), window, prepare)
         else:
             lazy = TensorRows(*read(index), prepare=prepare)
-        if self._stay_put or self._large:
-            return lazy
         with torch.no_grad():
-            blocks = list(lazy.batches(2**16, shuffle=False))
+            # What counts is the size once prepared: a long sequence may become a few counts.
+            entries = len(self) * sum(part.numel() for part in prepare(*read(index[:1])))
+            if self._stay_put or (self._large and entries > _MOST_PREPARED_ENTRIES):
+                return lazy
+            blocks = list(lazy.batches(min(window, 2**16), shuffle=False))
         return TensorRows(*(torch.cat(parts) for parts in zip(*blocks, strict=True)))

@@ -21,6 +21,7 @@ from ..priors import BasePrior
 
 _LEAST_WIDENING = 1.5
 _LEAST_VOLUME = 16.0
+_MOST_TILT = 0.4  # the sd that the prior's slope may give the log-weights
 _TRIES = 100
 
 
@@ -86,11 +87,17 @@ def cover(u: Tensor, discrete: list[bool]) -> Mixture:
     roots = modes.roots.double() * free[:, None]
     variances, axes = torch.linalg.eigh(roots @ roots.mT + torch.diag(~free).double())
 
+    # The prior's slope across a mode tilts the weights. Leaning towards the prior takes that out.
+    means = (modes.means * free).double()[..., None]
+    lean = 1 - _MOST_TILT / (roots.mT @ means).norm(dim=1)
+
     def widened(factor: float) -> Mixture:
-        # As if the likelihood were tempered: no direction grows much beyond the prior's sd of 1.
-        tempered = variances * factor**2 / (1 + variances.clamp(max=1) * (factor**2 - 1))
-        roots = torch.linalg.cholesky(axes * tempered[:, None] @ axes.mT)
-        return Mixture(weights, modes.means * free, roots)
+        # In a direction where that reaches the prior's sd of 1, the proposal is the prior.
+        wider = (variances * factor**2).minimum(variances.clamp(min=1))
+        reach = wider.clamp(max=1)
+        shift = axes * (reach * lean.maximum(reach**2))[:, None] @ axes.mT @ means
+        roots = torch.linalg.cholesky(axes * wider[:, None] @ axes.mT)
+        return Mixture(weights, (means - shift)[..., 0], roots)
 
     # Width is cheap in few dimensions, and keeps the weights even.
     factor = max(_LEAST_WIDENING, _LEAST_VOLUME ** (1 / max(u.shape[1], 2)))

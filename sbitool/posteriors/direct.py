@@ -22,7 +22,9 @@ def draw_directly(given: Conditional, count: int) -> tuple[Tensor, dict[str, Any
     if not given.target.reweighted:
         u = given.estimator.draw(count, given.context)
         return u.nan_to_num(), {}
-    u, sizes, log_means = resample(given.propose, count, least=max(4096 // len(given), 256))
+    # Repeats do little harm to a batch's intervals, and a user's likelihood may be dear.
+    distinct = len(given) == 1 and given.target.log_likelihood is None
+    u, sizes, log_means = resample(given.propose, count, max(4096 // len(given), 256), distinct)
     diagnostics = {"ess": sizes}
     if given.target.log_likelihood is not None:
         diagnostics["log_evidence"] = log_means
@@ -30,12 +32,13 @@ def draw_directly(given: Conditional, count: int) -> tuple[Tensor, dict[str, Any
 
 
 def resample(
-    propose: Callable[[int], tuple[Tensor, Tensor]], count: int, least: int = 4096
+    propose: Callable[[int], tuple[Tensor, Tensor]], count: int, least: int, distinct: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Importance resampling from ``propose(r)``, which gives ``(m, r, d)`` and ``(m, r)``.
 
-    The pool grows, up to a bound, until it is worth twice the draws asked for. Returns the draws,
-    and for each of the ``m`` rows the pool's effective size and the log of its mean weight.
+    The pool grows, up to a bound, until it is worth about twice the draws asked for, and with
+    ``distinct`` until hardly a draw is repeated. Returns the draws, and for each of the ``m`` rows
+    the pool's effective size and the log of its mean weight.
     """
     wanted = max(2 * count, least)
     pool, log_weights = propose(wanted)
@@ -45,9 +48,11 @@ def resample(
         weights = exact.softmax(1).nan_to_num()
         sizes = (1 / weights.square().sum(1)).nan_to_num(posinf=0.0)
         worst, size = float(sizes.min()), pool.shape[1]
-        if worst >= 0.75 * wanted or size >= most:
+        repeats = distinct and (count * weights - 1).relu().sum() > 0.002 * count
+        if (worst >= 0.75 * wanted and not repeats) or size >= most:
             break
-        extra = min(most - size, math.ceil(size * wanted / max(worst, 1.0)) - size, 4 * size)
+        growth = min(max(wanted / max(worst, 1.0) - 1, 1.0 if repeats else 0.0), 4)
+        extra = min(most - size, math.ceil(size * growth))
         more, more_log_weights = propose(extra)
         pool, log_weights = (
             torch.cat([pool, more], 1),

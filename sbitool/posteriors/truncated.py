@@ -70,7 +70,7 @@ class TruncatedPrior(nn.Module):
         """Draws of shape ``(*sample_shape, d)``."""
         shape = as_shape(sample_shape)
         with seeded(seed, self.device):
-            u, sizes, _ = resample(self._propose, shape.numel(), least=8 * shape.numel() + 1024)
+            u, sizes, _ = resample(self._propose, shape.numel(), 8 * shape.numel() + 1024, True)
         warn_if_collapsed(sizes, shape.numel())
         return self.posterior.estimator.bijection.constrain(u).reshape(*shape, u.shape[-1])
 

@@ -120,6 +120,12 @@ def _figures(report: Report, draws: list[np.ndarray]) -> Iterator[tuple[str, str
         yield "Training", "The loss in each epoch.", plots.loss_plot(history)[0]
 
 
+def _simulations(history: list[dict[str, Any]]) -> int | None:
+    """The rounds of ``infer`` each count their own, and a trainer's count all so far."""
+    counts = [entry.get("num_simulations") for entry in history]
+    return sum(filter(None, counts)) if "trained_on" in history[-1] else counts[-1]
+
+
 def _history(report: Report) -> list[dict[str, Any]]:
     rounds = getattr(report.posterior, "history", None) or []
     return [entry for entry in rounds if isinstance(entry, dict) and entry.get("validation_loss")]
@@ -141,7 +147,7 @@ def _details(report: Report) -> dict[str, Any]:
     return {
         "posterior": type(posterior).__name__,
         **{key: value for key, value in described.items() if key != "kind"},
-        "simulations": _history(report)[-1].get("num_simulations") if _history(report) else None,
+        "simulations": _simulations(_history(report)) if _history(report) else None,
         "pairs checked": report.coverage.num_pairs,
         "device": device_of(posterior),
         "versions": {

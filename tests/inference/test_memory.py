@@ -80,3 +80,18 @@ def test_integers_are_never_turned_into_floats_as_a_whole(monkeypatch):
     posterior = inference.build_posterior()
     assert posterior.held_out[1].dtype == torch.int8
     assert posterior.sample((5,), x=x[0]).isfinite().all()
+
+
+def test_rows_that_shrink_when_prepared_are_prepared_once(monkeypatch):
+    monkeypatch.setattr(pairs, "_MOST_PREPARED_ENTRIES", 10_000)
+    held, sizes = pairs.Pairs(torch.device("cpu")), []
+    held.add(torch.zeros(100, 1), torch.ones(100, 500), pairs.Origin.PRIOR, None)
+
+    def prepare(theta, x):
+        sizes.append(len(x))
+        return theta, x.sum(1)
+
+    rows = held.rows(torch.arange(100), prepare)
+    sizes.clear()
+    assert [batch[1].tolist() for batch in rows.batches(100, shuffle=True)] == [[500.0] * 100]
+    assert sizes == []

@@ -103,6 +103,7 @@ def test_infer_zooms_to_a_posterior_far_narrower_than_the_prior(capsys):
 
     posterior = infer(simulator, toy.box(2, -100, 100), budget=2000, observed=X, seed=0)
     assert_exact(posterior)
+    assert len(posterior.sample((5000,)).unique(dim=0)) > 4985
     assert len(set(seen)) == len(posterior.simulations[0]) == 2000
     assert capsys.readouterr().err.count("Round ") == len(posterior.history) == 5
     assert check(posterior, seed=0)["calibration"].verdict != "fail"

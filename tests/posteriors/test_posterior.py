@@ -152,3 +152,17 @@ def test_poor_chains_are_reported(inference):
     posterior.target.log_likelihood = rough
     with pytest.warns(SbiWarning, match="R-hat"):
         posterior.sample((100,), X)
+
+
+def test_the_map_ignores_a_heavy_tail_that_a_bound_magnifies():
+    posterior = toy.trained(toy.box(), *toy.pairs(300), 1).build_posterior()
+    density = posterior.estimator.log_density
+    wide = Normal(0.0, 3.0)
+    posterior.estimator.log_density = lambda u, context: density(u, context).logaddexp(
+        wide.log_prob(u).sum(-1) - 5
+    )
+    draw = posterior.estimator.draw
+    posterior.estimator.draw = lambda count, context: torch.cat(
+        [draw(count - 7, context), wide.sample((1, 7, 2))], 1
+    )
+    assert posterior.map(X).tolist() == pytest.approx(X.tolist(), abs=0.1)
