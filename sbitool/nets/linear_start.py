@@ -9,6 +9,7 @@ from .ridge import Hinges, ridge_weights, robust_ridge
 
 _MOST_FEATURES = 2000
 _SCALE_ROWS = 4000
+_MOST_KURTOSIS = 6.0
 
 
 class LinearStart(nn.Module):
@@ -99,7 +100,12 @@ class VaryingStart(LinearStart):
                 target = log_scale + (size / log_scale.exp() - 1).clamp(max=4)
                 self.growth[i] = ridge_weights(features, target[:, None])[0][:, 0]
                 log_scale = (features @ self.growth[i, :-1] + self.growth[i, -1]).clamp(-3, 3)
-        return residuals / self._log_scale(centres.float()).exp()
+        # The fit is kept only where it makes the residuals near normal. Elsewhere it is a
+        # guess at something else, such as two modes, and the flow would have to undo it.
+        evened = residuals / self._log_scale(centres.float()).exp()
+        helps = _kurtosis(evened) < _kurtosis(residuals).clamp(max=_MOST_KURTOSIS)
+        self.growth *= helps[:, None]
+        return torch.where(helps, evened, residuals)
 
     def _standardised(self, centres: Tensor) -> Tensor:
         return ((centres - self.units[0]) / self.units[1]).clamp(-3, 3)
@@ -121,3 +127,7 @@ class VaryingStart(LinearStart):
     def restore(self, z: Tensor, place: Tensor) -> Tensor:
         centre, log_scale = place.chunk(2, -1)
         return torch.addcmul(centre, z @ self.colouring, log_scale.exp())
+
+
+def _kurtosis(residuals: Tensor) -> Tensor:
+    return (residuals**4).mean(0) / (residuals**2).mean(0) ** 2

@@ -69,8 +69,11 @@ class Summaries(nn.Module):
         self.guess, errors = ridge_weights(x, u)
         bases = self._basis(u - errors).unbind(1)
         curves = [ridge_weights(basis, u[:, i, None]) for i, basis in enumerate(bases)]
-        self.bend = torch.cat([weights for weights, _ in curves], 1).T.contiguous()
-        errors = torch.cat([errors for _, errors in curves], 1)
+        weights, bent_errors = (torch.cat(parts, 1) for parts in zip(*curves, strict=True))
+        # A bend that gains little is noise, which the flow would have to undo.
+        bends = bent_errors.abs().mean(0) < 0.9 * errors.abs().mean(0)
+        self.bend = torch.where(bends, weights, torch.eye(len(weights), 1)).T.contiguous()
+        errors = torch.where(bends, bent_errors, errors)
         if self.has_residuals:
             guess = _apply(self.guess, x)
             self.signal, residuals = ridge_weights(self._quadratic(guess), x)
