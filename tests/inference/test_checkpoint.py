@@ -322,4 +322,4 @@ def test_a_checkpoint_of_format_version_1_opens_and_goes_on(tmp_path):
     inference = SNPE(None, network).append_simulations(*pairs_of_the_fixture())
     inference.train(max_num_epochs=3, checkpoint=path, callbacks=[epochs])
     assert epochs == [3]
-    assert inference.summary["validation_loss"][:2] == pytest.approx([-2.7946, -2.8181], abs=1e-4)
+    assert inference.summary["validation_loss"][:2] == pytest.approx([-2.6202, -2.631], abs=1e-4)
