@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 _CHAINS, _DRAWS = 4, 1000
@@ -31,4 +32,7 @@ def to_arviz(posterior: Any, x: Any = None) -> Any:
     }
     # From version 1, ArviZ takes the groups as one dict and returns an xarray DataTree.
     old = arviz.__version__.startswith("0.")
-    return arviz.from_dict(**groups) if old else arviz.from_dict(groups)
+    with warnings.catch_warnings():
+        # Many short chains are what our samplers run, and no sign of swapped axes.
+        warnings.filterwarnings("ignore", "More chains")
+        return arviz.from_dict(**groups) if old else arviz.from_dict(groups)
