@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 
 import sbitool
 
@@ -94,10 +95,17 @@ def one_round(tasks: list[Task], device: str) -> None:
         print(f"{what}: {ratio:.1f} times faster (at least {target})")
 
     print("| task | C2ST | sbi |")
-    scores = np.zeros((len(tasks), 2))
-    for row, task, sides in zip(scores, tasks, results, strict=True):
-        references = [task.reference(number)[1] for number in (1, 2, 3)]
-        row[:] = [np.mean(list(map(c2st, references, side[2]))) for side in sides]
+    pairs = [
+        (task.reference(number + 1)[1], draws)
+        for task, sides in zip(tasks, results, strict=True)
+        for side in sides
+        for number, draws in enumerate(side[2])
+    ]
+    # The timing is over, so the classifiers may share the cores.
+    scores = (
+        np.array(Parallel(-1)(delayed(c2st)(*pair) for pair in pairs)).reshape(-1, 2, 3).mean(2)
+    )
+    for task, row in zip(tasks, scores, strict=True):
         print(f"| {task.name} | {row[0]:.3f} | {row[1]:.3f} |")
     print(f"mean C2ST: {scores[:, 0].mean():.3f} (below sbi's {scores[:, 1].mean():.3f})")
     print(f"worst difference: {(scores[:, 0] - scores[:, 1]).max():+.3f} (at most +0.015)")

@@ -7,10 +7,12 @@ The task ``pelts`` is the real data of ``pelts.py``.
 from __future__ import annotations
 
 import argparse
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
+from joblib import Parallel, delayed
 
 import sbitool
 
@@ -35,34 +37,20 @@ def draws(simulate: Any, prior: Any, observed: Any, **options: Any) -> np.ndarra
     return posterior.sample((10_000,), seed=0, show_progress_bars=False).cpu().numpy()
 
 
-def score(name: str, **options: Any) -> float:
-    task, scores = {**TASKS, **OTHER_TASKS}[name], []
-    for number in (1, 2, 3):
+def score(name: str, number: int, **options: Any) -> str | float:
+    """The C2ST at one observation; for the real data, a line on one seed's errors."""
+    torch.set_num_threads(1)
+    if name != "pelts":
+        task = {**TASKS, **OTHER_TASKS}[name]
         x_o, reference = task.reference(number)
-        scores.append(
-            c2st(reference, draws(task.simulate, task.prior, x_o, seed=number, **options))
-        )
-    standard = name in TARGETS and (options["budget"], options["method"]) == (10_000, "npe")
-    print(
-        f"{name}, {options['budget']} simulations: C2ST {np.mean(scores):.3f}"
-        + (f" (at most {TARGETS[name][0]})" if standard else "")
-        + f"; each {np.round(scores, 3).tolist()}"
-    )
-    return float(np.mean(scores))
-
-
-def real_data(**options: Any) -> None:
+        return c2st(reference, draws(task.simulate, task.prior, x_o, seed=number, **options))
     exact = pelts.exact_draws()
-    for seed in range(3):
-        ours = draws(pelts.simulate, pelts.PRIOR, pelts.OBSERVED, seed=seed, **options)
-        shifts, widths = (
-            abs(ours.mean(0) - exact.mean(0)) / exact.std(0),
-            ours.std(0) / exact.std(0),
-        )
-        print(
-            f"pelts, {options['budget']} simulations, seed {seed}: means within {shifts.max():.2f} "
-            f"sd (1), widths {widths.min():.2f} to {widths.max():.2f} times (0.7 to 1.6)"
-        )
+    ours = draws(pelts.simulate, pelts.PRIOR, pelts.OBSERVED, seed=number, **options)
+    shifts, widths = abs(ours.mean(0) - exact.mean(0)) / exact.std(0), ours.std(0) / exact.std(0)
+    return (
+        f"seed {number}: means within {shifts.max():.2f} sd (1), "
+        f"widths {widths.min():.2f} to {widths.max():.2f} times (0.7 to 1.6)"
+    )
 
 
 def plot(curves: dict[str, dict[int, float]], path: str) -> None:
@@ -89,15 +77,23 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot")
     options = parser.parse_args()
-    torch.set_num_threads(1)
+    settings = {"method": options.method, "device": options.device}
+    cases = list(itertools.product(options.tasks, options.budgets))
+    results = Parallel(-1, return_as="generator")(
+        delayed(score)(name, number, budget=budget, **settings)
+        for name, budget in cases
+        for number in (1, 2, 3)
+    )
     curves: dict[str, dict[int, float]] = {}
-    for name in options.tasks:
-        for budget in options.budgets:
-            settings = {"budget": budget, "method": options.method, "device": options.device}
-            if name == "pelts":
-                real_data(**settings)
-            else:
-                curves.setdefault(name, {})[budget] = score(name, **settings)
+    for name, budget in cases:
+        three = list(itertools.islice(results, 3))
+        if name == "pelts":
+            print(f"pelts, {budget} simulations", *three, sep="\n  ")
+            continue
+        mean = curves.setdefault(name, {})[budget] = float(np.mean(three))
+        judged = name in TARGETS and (budget, options.method) == (10_000, "npe")
+        target = f" (at most {TARGETS[name][0]})" if judged else ""
+        print(f"{name}, {budget} simulations: C2ST {mean:.3f}{target}; {np.round(three, 3)}")
     if options.plot:
         plot(curves, options.plot)
 
