@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 from .._messages import SbiWarning
+from .._random import seeded
 from .._tensors import has_float64
 from ..estimators import posterior_nn
-from ..estimators.rows import join_rows
+from ..estimators.rows import join_rows, usable_rows
 from ..posteriors import Posterior
+from ..posteriors.failures import fit_failures
 from ..priors import BasePrior
 from ..simulation import simulate
 from .trainer import Trainer
+
+_MOST_FAILURE_ROWS = 20_000
 
 
 @contextmanager
@@ -73,8 +77,17 @@ class Job:
         with quietly():
             for number in rounds:
                 trainer.append_simulations(*self.pairs[number])
-        trainer.train(**{"seed": seed, **self.training, **overrides})
-        return trainer.build_posterior()
+        with quietly("Failed simulations bias"):  # the failure model below corrects that
+            trainer.train(**{"seed": seed, **self.training, **overrides})
+        posterior = trainer.build_posterior()
+        thetas, xs = zip(*(self.pairs[number] for number in rounds), strict=True)
+        worked = torch.cat([usable_rows(x, posterior.estimator.spec) for x in xs])
+        with seeded(seed):
+            chosen = torch.randperm(len(worked))[:_MOST_FAILURE_ROWS]
+            u = self.prior.space.unconstrain(torch.cat(thetas)[chosen])[0]
+            failures = fit_failures(u, worked[chosen])
+        posterior.target.failures = failures and failures.to(self.device)
+        return posterior
 
     def attach_to(self, error: BaseException) -> None:
         """Put what has been done so far on ``error``, and say so in its message."""

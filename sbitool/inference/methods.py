@@ -45,7 +45,7 @@ class _LikelihoodTrainer(Trainer):
         if "dropped rows" in self._said:
             warn(
                 f"Failed simulations bias {type(self).__name__} if they depend on theta: it cannot "
-                "learn that they fail, and may put mass there. SNPE and FMPE have no such bias."
+                "learn that they fail, and may put mass there. SNPE and infer have no such bias."
             )
         return super()._objective(estimator, split, atoms)
 

@@ -18,6 +18,7 @@ from ..files.tensor_file import read_tensor_file, write_tensor_file
 from ..priors import build_prior
 from ..samplers import McmcSettings
 from .conditioned import ConditionedTarget
+from .failures import FailureModel
 from .mixture import Mixture
 from .posterior import Posterior
 from .target import Target
@@ -43,6 +44,7 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         "prior": target.prior.describe(),
         "old_prior": target.old_prior and target.old_prior.describe(),
         "proposal_components": target.proposals and len(target.proposals.weights),
+        "failures": target.failures is not None,
         "mcmc": posterior.mcmc and asdict(posterior.mcmc),
         "observed_dtype": str(posterior.observed_dtype).removeprefix("torch."),
         "history": posterior.history,
@@ -77,6 +79,7 @@ def load(
             old and build_prior(old, prior),
             components and Mixture.blank(components, estimator.dim),
         )
+        target.failures = FailureModel(estimator.dim) if description["failures"] else None
     posterior = Posterior(target, description["mcmc"] and McmcSettings(**description["mcmc"]))
     if "observed.bits" in tensors:
         posterior.observed = Constant(tensors["observed.single"])
@@ -90,5 +93,5 @@ def load(
         ) from None
     target.compare_spaces()
     posterior.history = description["history"]
-    fixed = description.get("fixed")
+    fixed = description["fixed"]
     return (posterior.condition(fixed) if fixed else posterior).to(device)

@@ -15,6 +15,7 @@ from .._tensors import as_tensor
 from ..estimators import Estimator
 from ..files.tensor_file import checksum
 from ..priors import BasePrior, Bijection
+from .failures import FailureModel
 from .mixture import Mixture
 
 LogLikelihood = Callable[[Tensor, Tensor], Any]
@@ -38,7 +39,8 @@ class Target(nn.Module):
     """The estimator's posterior is reweighted where its pairs did not come from ``prior``:
 
     they came from ``old_prior``, or from the rounds' ``proposals``, or the estimator did not know
-    the prior's bounds. ``log_likelihood`` replaces all of that by the exact posterior.
+    the prior's bounds or the simulator's ``failures``. ``log_likelihood`` replaces all of that by
+    the exact posterior.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Target(nn.Module):
         super().__init__()
         self.estimator, self.prior, self.old_prior = estimator, prior, old_prior
         self.proposals, self.log_likelihood = proposals, log_likelihood
+        self.failures: FailureModel | None = None
         self.compare_spaces()
 
     def compare_spaces(self) -> None:
@@ -79,7 +82,7 @@ class Target(nn.Module):
 
     @property
     def reweighted(self) -> bool:
-        corrections = self.old_prior, self.proposals, self.log_likelihood
+        corrections = self.old_prior, self.proposals, self.failures, self.log_likelihood
         return self.leaks or any(correction is not None for correction in corrections)
 
     def log_prior(self, u: Tensor) -> Tensor:
@@ -126,11 +129,16 @@ class Conditional:
         if self.trials:
             blocks = self.context.split(max(1, _ROWS_PER_CALL // max(u.shape[1], 1)))
             terms = (self.estimator.log_density(u, block).sum(0) for block in blocks)
-            return sum(terms, self.target.log_prior(u))
+            return sum(terms, self._log_prior(u, len(self.context)))
         value = self.estimator.log_density(u, self.context)
         if not self.estimator.gives_posterior:
-            return value + self.target.log_prior(u)
+            return value + self._log_prior(u, 1)
         return value + self._correction(u) if self.target.reweighted else value
+
+    def _log_prior(self, u: Tensor, trials: int) -> Tensor:
+        """The prior, times the chance that this many simulations work."""
+        value, failures = self.target.log_prior(u), self.target.failures
+        return value if failures is None else value + trials * failures.log_chance(u)
 
     def propose(self, count: int) -> tuple[Tensor, Tensor]:
         """Draws from the estimator, and the log-weights that turn them into the posterior's."""
@@ -158,6 +166,8 @@ class Conditional:
         target, log_weights = self.target, u.new_zeros(u.shape[:-1])
         if target.proposals is not None:
             log_weights = self._undo_proposals(u).minimum(self._most_log_weight)
+        if target.failures is not None:
+            log_weights = log_weights + target.failures.fence(u)
         if target.old_prior is None and not target.leaks:
             return log_weights
         theta = self.bijection.constrain(u)

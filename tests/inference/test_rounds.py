@@ -1,10 +1,14 @@
 """Rounds by hand, and the rounds of ``infer``."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
-from sbitool import SNPE, SbiWarning, Simulator, Store, check, infer, posterior_nn, simulate
+from sbitool import SNPE, SbiWarning, Simulator, Store, check, infer, load, posterior_nn, simulate
+from sbitool.inference.round_folder import RoundFolder
+from sbitool.inference.zoom import Proposal
 from sbitool.posteriors.mixture import fit_mixture, one_per_mode
 from tests import toy
 
@@ -122,10 +126,12 @@ def test_infer_keeps_modes_of_unequal_mass():
     )
 
 
-def test_infer_draws_no_mass_where_the_simulator_fails():
+@pytest.mark.parametrize("method, rounds", [("npe", None), ("npe", 1), ("nle", 2)])
+def test_infer_draws_no_mass_where_the_simulator_fails(method, rounds, tmp_path):
+    options = {"budget": 2000, "observed": [0, 0], "seed": 0, "method": method, "rounds": rounds}
     with pytest.warns(SbiWarning, match="failed"):
-        posterior = infer(half_failing, toy.box(2, -1, 1), budget=2000, observed=[0, 0], seed=0)
-    first = posterior.sample((4000,))[:, 0]
+        infer(half_failing, toy.box(2, -1, 1), **options).save(tmp_path / "p.safetensors")
+    first = load(tmp_path / "p.safetensors").sample((4000,))[:, 0]
     assert (first > 0.02).float().mean() < 0.02 and first.mean() == pytest.approx(-0.08, abs=0.02)
 
 
@@ -217,3 +223,13 @@ def test_a_proposal_has_one_gaussian_for_each_mode():
     nested = torch.randn(3000, 2) * torch.tensor([0.1, 1.0]).repeat(1500)[:, None]
     modes = one_per_mode(fit_mixture(torch.cat([nested, 20 + 0.1 * torch.randn(150, 2)])))
     assert sorted(modes.weights.tolist()) == pytest.approx([1 / 21, 20 / 21], abs=0.005)
+
+
+def test_a_folder_of_rounds_of_format_version_1_opens():
+    plan = {"seed": None, "budget": 600, "rounds": 2, "method": "npe"}
+    folder = RoundFolder(Path(__file__).with_name("rounds_v1"), plan)
+    mixture, notes = folder.read_proposal(1)
+    assert folder.seed == 3 and notes["history"]["num_simulations"] == 300
+    assert Proposal(toy.box(), mixture).sample((2000,)).median(0).values.tolist() == pytest.approx(
+        X, abs=0.2
+    )
