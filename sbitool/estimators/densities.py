@@ -29,9 +29,14 @@ class GaussianMixture(nn.Module):
         self.sizes = [1, 2 * dim, dim * (dim - 1) // 2]
         outputs = self.COMPONENTS * sum(self.sizes)
         self.net = ResidualMLP(context, outputs, hidden, members=members)
-        # Components that start alike would stay alike.
-        means = 0.5 * torch.randn(self.COMPONENTS, dim)
-        self.register_buffer("spread", nn.functional.pad(means, (1, sum(self.sizes) - dim - 1)))
+        # Components that start alike stay alike, so they share out a standard normal.
+        reach = 0.9 / math.sqrt(dim)
+        levels = torch.special.ndtri(
+            (torch.rand(self.COMPONENTS, dim).argsort(0) + 0.5) / self.COMPONENTS
+        )
+        log_scales = torch.full_like(levels, math.log(1 - reach**2) / 2)
+        spread = torch.cat([reach * levels, log_scales], 1)
+        self.register_buffer("spread", nn.functional.pad(spread, (1, self.sizes[2])))
 
     def _components(self, context: Tensor) -> Tensor:
         return self.net(context).unflatten(-1, (self.COMPONENTS, -1)) + self.spread

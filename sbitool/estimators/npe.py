@@ -26,16 +26,15 @@ class PosteriorEstimator(Estimator):
         super().__init__(*description)
         regressed = self.encoder.is_plain and self.spec.z_score_theta in ("auto", "independent")
         self.summaries = Summaries(self.dim, self.encoder.size, wanted=regressed)
-        # Beside x, estimates made without their own row would give that row's theta away.
         regressors = self.dim if self.summaries.active else self.encoder.size
         self.start = VaryingStart(self.dim, regressors if regressed else 0)
         self.density = build_density(self.spec, self.dim, self.summaries.size)
 
     def fit_start(self, u: Tensor, x: Tensor) -> None:
-        if self.spec.z_score_theta != "none":
-            features = self.encoder.prepare(x) if len(self.start.slope) else u[:, :0]
-            features = self.summaries.fit(u, features)
-            self.start.fit(u, features, shared=self.spec.z_score_theta == "structured")
+        if self.summaries.wanted:
+            self.summaries.fit(u, self.encoder.prepare(x), self.start)
+        elif self.spec.z_score_theta != "none":
+            self.start.fit(u, u[:, :0], shared=self.spec.z_score_theta == "structured")
 
     def prepare_x(self, x: Tensor) -> Tensor:
         return self.summaries(self.encoder.prepare(x))

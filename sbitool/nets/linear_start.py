@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .ridge import Hinges, ridge_weights, robust_ridge
+from .ridge import Hinges, ridge_weights, robust_ridge, typical_rows
 
 _MOST_FEATURES = 2000
 _SCALE_ROWS = 4000
@@ -44,9 +44,23 @@ class LinearStart(nn.Module):
             return
         slope, intercept, residuals, tidy = robust_ridge(features, u)
         self.slope, self.intercept = slope.float().contiguous(), intercept.float()
-        residuals = self._even_out(residuals[tidy], (u - residuals)[tidy])
+        self._fit_residuals(residuals[tidy], (u - residuals)[tidy])
+
+    def fit_around(self, u: Tensor, errors: Tensor, centre: Tensor, spread: Tensor) -> None:
+        """Take the first ``d`` features as estimates of ``(u - centre) / spread``.
+
+        They are not regressed on again: an estimate made without its own row leans away from that
+        row, and a regression would read the row's ``u`` from it.
+        """
+        self.slope, self.intercept = spread.diag().float(), centre.float()
+        residuals = (errors * spread).double()
+        tidy = typical_rows(residuals, 10)
+        self._fit_residuals(residuals[tidy], (u - residuals)[tidy])
+
+    def _fit_residuals(self, residuals: Tensor, centres: Tensor) -> None:
+        dim, residuals = residuals.shape[1], self._even_out(residuals, centres)
         covariance = residuals.T @ residuals / len(residuals)
-        shrinkage = u.shape[1] / (len(residuals) + u.shape[1])
+        shrinkage = dim / (len(residuals) + dim)
         self._whiten(covariance.lerp(covariance.diag().diag(), shrinkage))
 
     def _even_out(self, residuals: Tensor, centres: Tensor) -> Tensor:

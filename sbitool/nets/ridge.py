@@ -15,9 +15,9 @@ def robust_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Ten
     of the rows that were used.
     """
     features, targets = features.double(), targets.double()
-    tidy = _typical(targets, 20) & _typical(features, 8)
+    tidy = typical_rows(targets, 20) & typical_rows(features, 8)
     slope, intercept, errors = _ridge(features[tidy], targets[tidy])
-    still = _typical(errors, 10)
+    still = typical_rows(errors, 10)
     if not still.all():
         tidy[tidy.clone()] = still
         slope, intercept, errors = _ridge(features[tidy], targets[tidy])
@@ -65,7 +65,7 @@ def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return slope, mean - offset @ slope, (targets - scores @ weights) / slack[:, best]
 
 
-def _typical(rows: Tensor, limit: float) -> Tensor:
+def typical_rows(rows: Tensor, limit: float) -> Tensor:
     """Rows within ``limit`` robust sds in every column; all rows if over 5% would be lost."""
     if rows.shape[1] == 0:
         return torch.ones(len(rows), dtype=torch.bool)

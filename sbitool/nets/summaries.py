@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .linear_start import LinearStart
 from .ridge import Hinges, ridge_weights
 
 _MOST_FEATURES = 500
@@ -36,6 +37,7 @@ class Summaries(nn.Module):
 
     def __init__(self, dim: int, features: int, wanted: bool = True) -> None:
         super().__init__()
+        self.wanted = wanted
         self.active = wanted and features <= _MOST_FEATURES
         self.damped = wanted and features > dim
         self.has_residuals = self.active and self.damped
@@ -54,24 +56,27 @@ class Summaries(nn.Module):
             self.register_buffer("estimate", torch.zeros(2 * features + terms + 1, dim))
             self.register_buffer("improved", torch.zeros(dim, dtype=torch.bool))
 
-    def fit(self, u: Tensor, x: Tensor) -> Tensor:
-        """Fit on the host. Returns ``forward(x)``, but with each row left out of its own fit."""
+    def fit(self, u: Tensor, x: Tensor, start: LinearStart) -> None:
+        """Fit on the host, and fit ``start`` to the features that result."""
         if self.damped:
             # The fewer rows per entry, the more the network should lean on the closed form. And a
             # step of the optimiser moves every weight, so many entries need small ones.
             share = min(len(x) / _AMPLE_ROWS, _FEW_FEATURES) / x.shape[1]
             self.damping = torch.tensor(min(1.0, math.sqrt(share)))
         if not self.active:
-            return x * self.damping if self.damped else x
+            start.fit(u, self(x))
+            return
         centre = u.median(0).values
         spread = (u - centre).abs().kthvalue(math.ceil(0.9 * len(u)), 0).values / 1.645
-        u = (u - centre) / spread.clamp(min=1e-12)
+        spread = spread.clamp(min=1e-12)
+        raw, u = u, (u - centre) / spread
         self.guess, errors = ridge_weights(x, u)
         bases = self._basis(u - errors).unbind(1)
         curves = [ridge_weights(basis, u[:, i, None]) for i, basis in enumerate(bases)]
         weights, bent_errors = (torch.cat(parts, 1) for parts in zip(*curves, strict=True))
-        # A bend that gains little is noise, which the flow would have to undo.
-        bends = bent_errors.abs().mean(0) < 0.9 * errors.abs().mean(0)
+        # A bend that gains little is noise, and a guess that knows little has nothing to bend.
+        blind, plain, bent = (e.abs().clamp(max=5).mean(0) for e in (u, errors, bent_errors))
+        bends = (bent < 0.9 * plain) & (plain < 0.8 * blind)
         self.bend = torch.where(bends, weights, torch.eye(len(weights), 1)).T.contiguous()
         errors = torch.where(bends, bent_errors, errors)
         if self.has_residuals:
@@ -81,7 +86,7 @@ class Summaries(nn.Module):
             self.estimate, second = ridge_weights(self._evidence(x, guess), u)
             self.improved = second.abs().mean(0) < 0.99 * errors.abs().mean(0)
             errors = torch.where(self.improved, second, errors)
-        return torch.cat([(u - errors).clamp(-10, 10), x * self.damping], 1)
+        start.fit_around(raw, errors, centre, spread)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:

@@ -60,7 +60,9 @@ def test_it_learns_what_a_line_cannot(model):
     # One parameter's two modes are beyond an affine flow, so that learns a curve instead.
     theta, x = (x, theta) if model == "maf" else (theta, x)
     spec = posterior_nn(model, num_transforms=2)
-    inference = toy.trained(None, theta, x, epochs=20, density_estimator=spec)
+    inference = toy.trained(
+        None, theta, x, epochs=20 if model == "maf" else None, density_estimator=spec
+    )
     draws = inference.build_posterior().sample((4000,), x=[1.0])
     assert draws.abs().median() == pytest.approx(1, abs=0.05)
     assert ((draws.abs() - 1).abs() < 0.3).float().mean() > 0.9
@@ -106,3 +108,14 @@ def copy_of(module):
 def test_a_bad_description_is_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         posterior_nn(**options)
+
+
+@pytest.mark.parametrize("dim, features", [(1, 1), (2, 2), (3, 30), (2, 600)])
+@pytest.mark.parametrize("seed", range(3))
+def test_with_nothing_linear_to_find_an_untrained_estimator_is_the_prior(dim, features, seed):
+    torch.manual_seed(seed)
+    theta = torch.randn(3000, dim)
+    x = theta[:, :1] ** 2 + torch.randn(3000, features)
+    estimator = posterior_nn()(theta[:1000], x[:1000], prior=["normal(0, 1)"] * dim)
+    exact = -torch.distributions.Normal(0, 1).log_prob(theta[1000:]).sum(1).mean()
+    assert estimator.loss(theta[1000:], x[1000:]).mean() < exact + 0.03 * dim

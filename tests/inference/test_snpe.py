@@ -173,7 +173,8 @@ def test_ctrl_c_keeps_the_best_weights():
         inference.train(callbacks=[interrupt])
     posterior = inference.build_posterior()
     loss = float(posterior.estimator.loss(*posterior.held_out).mean())
-    assert loss == pytest.approx(min(inference.summary["validation_loss"]), abs=1e-3)
+    assert loss == pytest.approx(inference.summary["best_validation_loss"], abs=1e-3)
+    assert loss <= min(inference.summary["validation_loss"]) + 1e-3
 
 
 @pytest.mark.parametrize("rate", [10.0, 1e4, 1e30])

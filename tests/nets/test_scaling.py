@@ -53,7 +53,7 @@ def test_the_summaries_find_a_noise_level():
     u = torch.randn(4000, 2)
     x = u[:, :1] * torch.linspace(-1, 1, 40) + 0.3 * (0.3 * u[:, 1:]).exp() * torch.randn(4000, 40)
     summaries = Summaries(2, 40)
-    summaries.fit(u[:3000], x[:3000])
+    summaries.fit(u[:3000], x[:3000], LinearStart(2, 2))
     errors = summaries(x[3000:])[:, 1] - u[3000:, 1]
     least = (1 + 2 * 39 * 0.3**2) ** -0.5  # the posterior's sd, from the Fisher information
     assert errors.std() < 1.3 * least

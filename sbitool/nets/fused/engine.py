@@ -106,13 +106,14 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, engine: Engine, weights: Tensor, context: Tensor, z: Tensor) -> Tensor:
         out, ctx.tiles = engine.forward(weights, context, z, keep=True)
-        ctx.engine = engine
-        ctx.save_for_backward(weights, context, z)
+        # Saving the parameter itself would stop a module from moving while this graph lives.
+        ctx.engine, ctx.weights = engine, weights
+        ctx.save_for_backward(weights.detach(), context, z)
         return out
 
     @staticmethod
     def backward(ctx: Any, *d_out: Tensor) -> Any:
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, wanted = (ctx.weights, *ctx.saved_tensors[1:]), ctx.needs_input_grad[1:]
         if not torch.is_grad_enabled():
             return None, *ctx.engine.backward(inputs, wanted, ctx.tiles, *d_out)
         # A second derivative will follow, and only torch can give that.
