@@ -9,6 +9,7 @@ import random
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import BuiltinMethodType, MethodType, SimpleNamespace
@@ -25,6 +26,9 @@ _MOST_RESUBMISSIONS = 5
 _SECONDS_PER_LOOK = 2.0
 # The threads of a Dask worker share one set of global generators.
 _GLOBAL_GENERATORS = threading.Lock()
+_SECONDS_FOR_LAST_TURN = 60.0
+# Dask cannot stop a running task, and its threads may share the caller's generators too.
+_ABANDONED_JOBS: set[str] = set()
 
 
 def check_client(client: Any) -> None:
@@ -53,13 +57,18 @@ class Cluster:
     def __init__(self, simulator: Simulator, seed: int, client: Any) -> None:
         self.client = client
         self.isolated = simulator.timeout is not None
-        self._job = client.submit(_Job, pack(simulator), seed, pure=False)
+        self._name, self._cancelled = uuid.uuid4().hex, False
+        self._job = client.submit(_Job, self._name, pack(simulator), seed, pure=False)
 
     def __enter__(self) -> Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._job.release()
+        if self._cancelled:
+            _ABANDONED_JOBS.add(self._name)
+            if _GLOBAL_GENERATORS.acquire(timeout=_SECONDS_FOR_LAST_TURN):
+                _GLOBAL_GENERATORS.release()
 
     def attempt(self, call: Call) -> Outcome:
         outcomes: list[Outcome] = []
@@ -115,6 +124,7 @@ class Cluster:
                 if group[made:]:
                     submit(group[made:])
         finally:
+            self._cancelled |= bool(running)
             if running and self.client.status == "running":
                 self.client.cancel(list(running))
 
@@ -122,13 +132,13 @@ class Cluster:
 class _Job:
     """A simulator on its way through the cluster. Each thread unpacks a copy of its own."""
 
-    def __init__(self, packed: bytes, seed: int) -> None:
-        self.packed, self.seed = packed, seed
+    def __init__(self, name: str, packed: bytes, seed: int) -> None:
+        self.name, self.packed, self.seed = name, packed, seed
         self._runners: dict[int, Runner] = {}
         self._needs_turns: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Job, (self.packed, self.seed)
+        return _Job, (self.name, self.packed, self.seed)
 
     @property
     def runner(self) -> Runner:
@@ -150,11 +160,14 @@ class _Job:
         runner = self.runner
         if runner.generators is None or self._needs_turns is False:
             return runner.attempt(call, reseed=False)
-        with _GLOBAL_GENERATORS, runner.restored():
-            outcome = runner.attempt(call)
-            if self._needs_turns is None and outcome.x is not None:
-                free = runner.simulator.takes_rng and _has_threads()
-                self._needs_turns = not free or runner.used_generators(call)
+        with _GLOBAL_GENERATORS:
+            if self.name in _ABANDONED_JOBS:
+                return Outcome(call.start, call.rows, None, "cancelled")
+            with runner.restored():
+                outcome = runner.attempt(call)
+                if self._needs_turns is None and outcome.x is not None:
+                    free = runner.simulator.takes_rng and _has_threads()
+                    self._needs_turns = not free or runner.used_generators(call)
         return outcome
 
     @contextmanager

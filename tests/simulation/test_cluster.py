@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import dask
 import pytest
+import torch
 from distributed import Client, LocalCluster, get_worker
 
 from sbitool import CommandSimulator, SbiWarning, Simulator, simulate
@@ -71,6 +72,20 @@ def test_errors_come_back(box, threads):
         simulate(models.own_noise, box, 10, client=threads, num_workers=2)
     with pytest.raises(TypeError, match="Client"):
         simulate(models.own_noise, box, 10, client=threads.cluster)
+
+
+def test_a_run_that_stops_early_leaves_the_callers_generators_alone(box, threads):
+    def slow_failure(theta):
+        time.sleep(0.01)
+        raise RuntimeError("the solver diverged")
+
+    with pytest.raises(ValueError, match="all failed"):
+        simulate(slow_failure, box, 1000, client=threads)
+    torch.manual_seed(1)
+    expected = torch.get_rng_state()
+    for _ in range(100):
+        time.sleep(0.002)
+        assert torch.equal(torch.get_rng_state(), expected)
 
 
 @pytest.mark.parametrize(("how", "timeout"), [("hang", 1), ("segfault", None)])
