@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,10 @@ settings.load_profile("quick")
 
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["second", "second-no-float64", *(name for name, present in GPUS.items() if present)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the imported libraries again
 
 
 @pytest.fixture(autouse=True)

@@ -30,5 +30,6 @@ def test_it_runs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)  # so that figures are drawn inline
     notebook = nbformat.read(path, as_version=4)
     timeout = 300 if quick == "1" else 3600
-    NotebookClient(notebook, timeout=timeout, kernel_name="python3").execute(cwd=tmp_path)
+    options = {"timeout": timeout, "kernel_name": "python3", "shutdown_kernel": "immediate"}
+    NotebookClient(notebook, **options).execute(cwd=tmp_path)
     assert any(cell.get("outputs") for cell in notebook.cells)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from sbitool.nets import ResidualMLP
 from sbitool.nets.flow import SplineFlow
+from sbitool.nets.fused.simd import LANES
 
 
 def shaken(network):
@@ -95,9 +96,10 @@ def test_a_wrong_shape_never_reaches_the_kernel():
         SplineFlow(2, 3, 8, 2, 4).log_prob(torch.zeros(4, 1, 2), torch.zeros(4, 5))
 
 
+@pytest.mark.skipif(LANES == 8, reason="this processor is one, so every test is of that kernel")
 def test_the_kernel_agrees_on_a_processor_without_wide_vectors(tmp_path):
     code = (
-        "from tests.nets.test_network import *; from sbitool.nets.fused.simd import LANES;"
+        "from tests.nets.test_network import *;"
         "assert LANES == 8; flow = shaken(SplineFlow(5, 70, 19, 2, 5));"
         "assert_engines_agree(flow, torch.randn(9, 70), torch.randn(1, 9, 11, 5))"
     )

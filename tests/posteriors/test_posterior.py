@@ -148,7 +148,8 @@ def test_poor_chains_are_reported(inference):
     def rough(theta, x):
         return 1e4 * torch.cos(300 * theta).sum(-1) + log_likelihood(theta, x)
 
-    posterior = inference.build_posterior(sample_with="mcmc", mcmc_parameters={"warmup_steps": 0})
+    hasty = {"warmup_steps": 0, "thin": 1}
+    posterior = inference.build_posterior(sample_with="mcmc", mcmc_parameters=hasty)
     posterior.target.log_likelihood = rough
     with pytest.warns(SbiWarning, match="R-hat"):
         posterior.sample((100,), X)
