@@ -10,12 +10,14 @@ from enum import IntEnum
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._tensors import has_float64
 from ..estimators.rows import join_rows
 from ..files.tensor_file import checksum
+from ..nets.symbols import MOST_LABELS
 from ..training import Rows, TensorRows
 from ..training.rows import Batch, StreamedRows, by_chunk
 
@@ -124,6 +126,20 @@ class Pairs:
             start += len(part)
         x = pieces[0] if len(pieces) == 1 else join_rows(pieces)
         return theta, x if ascending.equal(index) else x[places.argsort()]
+
+    def covering_the_alphabet(self, index: Tensor) -> Tensor:
+        """For each value in these rows' x, the first of the rows that has it."""
+        known, found, size = np.empty(0), [], self.rows_within(2**16)
+        for window in index.split(self.rows_within(_WINDOW_ENTRIES)):
+            for rows, x in zip(window.split(size), self.take(window)[1].split(size), strict=True):
+                entries = x.double().numpy().ravel()
+                unknown = np.flatnonzero(~(np.isin(entries, known) | np.isnan(entries)))
+                values, places = np.unique(entries[unknown], return_index=True)
+                known = np.concatenate([known, values])
+                found.append(rows[np.unique(unknown[places] // x[0].numel())])
+                if len(known) > MOST_LABELS:  # which the embedding refuses
+                    return torch.cat(found)
+        return torch.cat(found)
 
     def describe(self) -> dict[str, Any]:
         """What tells these pairs from others, wherever they are kept."""

@@ -179,7 +179,7 @@ class Trainer(Collector):
             split = replace(split, held=saved.held) if saved else split
             indices = split.indices(wanted)
         with seeded(seeds[2], self.device):
-            estimator = self._new_estimator(indices[0]) if afresh else self._adopt(self._estimator)
+            estimator = self._new_estimator(*indices) if afresh else self._adopt(self._estimator)
         # A call that goes on with the last one takes its place in the history.
         goes_on = call.resume_training and self._state.epoch > 0
         if file and saved:
@@ -233,10 +233,16 @@ class Trainer(Collector):
             if self._state is state:
                 remember()
 
-    def _new_estimator(self, training: Tensor) -> Estimator:
-        """Scaled to training rows alone, so that validation stays a fair test."""
+    def _new_estimator(self, training: Tensor, validation: Tensor) -> Estimator:
+        """Scaled to training rows, so that validation stays a fair test."""
         count = scaling_rows(self._pairs.take(training[:1])[1])
-        theta, x = self._pairs.take(training[:count])
+        chosen = training[:count]
+        if self._spec.embedding_net == "symbols":
+            # A rare symbol belongs to the alphabet, whichever row has it.
+            needed = self._pairs.covering_the_alphabet(torch.cat([training, validation]))
+            if not torch.isin(needed, chosen).all():
+                chosen = torch.cat([needed, chosen[~torch.isin(chosen, needed)]])[:count]
+        theta, x = self._pairs.take(chosen)
         estimator = self.estimator_type.from_pairs(self._spec, theta, x, self.prior, self._x_names)
         estimator.names = self._names
         return estimator.to(self.device)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from .._random import seeded
 from .._tensors import Constant
 
-_MOST_LABELS, _MOST_FRACTIONS = 2**16, 256
+MOST_LABELS, _MOST_FRACTIONS = 2**16, 256
 # Beyond these numbers, symbols or runs of them share a count.
 _GROUPS, _BINS = 24, 1021
 _SEGMENTS, _LAGS, _SCALES = 16, 3, (1, 4, 16, 64)
@@ -49,7 +49,7 @@ class SymbolEmbedding(nn.Module):
     def fit(self, x: Tensor) -> None:
         """Learn the alphabet and the components from rows on the host."""
         labels = in_blocks(lambda rows: rows[~rows.isnan()].double().unique(), x).unique()
-        if len(labels) > (_MOST_FRACTIONS if labels.frac().any() else _MOST_LABELS):
+        if len(labels) > (_MOST_FRACTIONS if labels.frac().any() else MOST_LABELS):
             raise ValueError(
                 f"x has {len(labels)} different values; embedding_net='symbols' expects labels "
                 "from a small alphabet. For measurements, use 'sequence' or 'set'."

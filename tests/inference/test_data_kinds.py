@@ -219,6 +219,15 @@ def test_a_bad_observation_is_refused_with_its_cause(kind, observed, message):
         briefly(kind)[0].sample_batched((1,), observed)
 
 
+def test_a_rare_symbol_is_in_the_alphabet_whichever_row_has_it(monkeypatch):
+    monkeypatch.setattr("sbitool.inference.trainer.scaling_rows", lambda x: 25)
+    theta, x = flags((12,))
+    x = x.long()
+    x[::2, 5] = torch.arange(2, 22)
+    posterior = trained(theta, x, "symbols", max_num_epochs=1, validation_fraction=0.3)
+    assert posterior.sample_batched((3,), x).isfinite().all()
+
+
 def test_nan_at_the_end_is_no_padding_where_lengths_never_varied():
     posterior = trained(*flags((10,)), "sequence", max_num_epochs=1)
     with pytest.raises(ValueError, match="allow_missing"):
