@@ -53,8 +53,8 @@ def warn_of_outcome(state: FitState) -> None:
     elif state.outcome == "limit" and state.stalled_at is None:
         warn(
             f"Training was cut short by the epoch limit (max_num_epochs) after {state.epoch} "
-            "epochs, before it had converged. Raise the limit, and pass resume_training=True to "
-            "go on from here."
+            "epochs, before it had converged. Raise the limit. A trainer goes on from here with "
+            "train(resume_training=True)."
         )
 
 

@@ -90,16 +90,17 @@ class Ledger:
         self._lock, self._saving = threading.RLock(), threading.Lock()
         self._closed = threading.Event()
         # Saves what is finished even while the simulator is stuck in a later call.
-        self._clock = threading.Thread(target=self._save_regularly, daemon=True)
+        self._clock: threading.Thread | None = None
 
     def __enter__(self) -> Ledger:
         if not isinstance(self.sink, Memory):
+            self._clock = threading.Thread(target=self._save_regularly, daemon=True)
             self._clock.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
-        if self._clock.is_alive():
+        if self._clock:
             self._clock.join()
         if self._error:
             raise self._error
