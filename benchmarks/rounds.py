@@ -19,13 +19,17 @@ import sbitool
 from . import pelts
 from .tasks import OTHER_TASKS, TASKS, c2st
 
-# At 10,000 simulations: our target, and the benchmark paper's best method.
+# At 10,000 simulations: our target, and the benchmark's best method. The last three are from its
+# authors' rerun with sbi 0.23 (github.com/sbi-benchmark/results), which left out sir.
 TARGETS = {
     "two_moons": (0.528, 0.528),
     "gaussian_mixture": (0.551, 0.551),
     "gaussian_linear": (0.536, 0.536),
     "lotka_volterra": (0.60, 0.738),
     "slcp": (0.80, 0.713),
+    "gaussian_linear_uniform": (0.523, 0.523),
+    "bernoulli_glm": (0.561, 0.561),
+    "bernoulli_glm_raw": (0.668, 0.668),
 }
 
 
@@ -61,7 +65,7 @@ def plot(curves: dict[str, dict[int, float]], path: str) -> None:
     for axis, (name, curve) in zip(axes, curves.items(), strict=True):
         axis.semilogx(list(curve), list(curve.values()), "o-", color="#0072B2", label="infer")
         if name in TARGETS:
-            axis.plot(10_000, TARGETS[name][1], "x", color="#D55E00", label="the paper's best")
+            axis.plot(10_000, TARGETS[name][1], "x", color="#D55E00", label="best published")
         axis.axhline(0.5, color="grey", linewidth=0.8, linestyle=":")
         axis.set(title=name, xlabel="simulations", ylim=(0.46, 1))
     axes[0].set_ylabel("C2ST (0.5 is exact)")

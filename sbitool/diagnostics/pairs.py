@@ -217,9 +217,10 @@ def samples_slowly(posterior: Any) -> bool:
     """Whether each draw costs many passes of a network or of a likelihood."""
     made = posterior.describe() if hasattr(posterior, "describe") else {}
     words = f"{type(posterior).__name__} {getattr(posterior, 'sample_with', '')}".lower()
+    target = getattr(posterior, "target", None)
     return (
         made.get("sampler", "direct") != "direct"
-        or getattr(getattr(posterior, "target", None), "log_likelihood", None) is not None
+        or any(getattr(target, part, None) is not None for part in ("log_likelihood", "blend"))
         or made.get("method") == "fmpe"
         or any(word in words for word in ("mcmc", "importance", "rejection", "vectorfield"))
     )

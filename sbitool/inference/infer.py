@@ -61,7 +61,8 @@ def infer(
         rounds: How many rounds; chosen from the budget by default. With 1, all simulations come
             from the prior.
         method: ``"npe"``, ``"nle"``, ``"nre"`` or ``"fmpe"``.
-        estimator: What ``posterior_nn`` returns. By default it is an ensemble.
+        estimator: What ``posterior_nn`` returns. By default it is an ensemble, which after rounds
+            a learned likelihood may correct.
         training: Arguments of ``train``.
         seed: Decides the whole result.
         device: Where training runs and the posterior lives.

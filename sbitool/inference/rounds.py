@@ -16,6 +16,7 @@ from ..estimators.rows import usable_rows
 from ..posteriors import Posterior
 from ..posteriors.mixture import Mixture
 from . import zoom
+from .blending import blend_in_likelihood
 from .job import Job, quietly
 from .round_folder import RoundFolder
 
@@ -49,7 +50,8 @@ def run_rounds(
             # Only the last round's doubts are the user's, as the others just steer. But an entry
             # that is constant over the prior is news, and one that is so near the data is not.
             with quietly(_CONSTANT if last else "" if number else f"(?!{_CONSTANT})"):
-                posterior = _learn(job, proposals, training, last).set_default_x(observed)
+                kept = zoom.relevant(proposals, [theta for theta, _ in job.pairs])
+                posterior = _learn(job, proposals, kept, training, last).set_default_x(observed)
                 job.posterior = posterior
                 mixture, notes = _look(posterior, drawing, sizes[number])
             posterior.history = [*history, notes["history"]]
@@ -60,19 +62,22 @@ def run_rounds(
         moments.append(torch.tensor(notes["moments"]))
         if job.show_progress_bars:
             say(f"Round {number + 1} of {rounds}: {_report(history[-1], moments[-1])}")
+    share = blend_in_likelihood(job, posterior, kept, training)
+    if share and job.show_progress_bars:
+        say(f"A learned likelihood corrects the flow; held-out pairs set its share to {share:.0%}.")
     _warn_if_moving(moments[-2], moments[-1], job.prior.names)
     _warn_if_out_of_reach(posterior, job.pairs[-1][1])
     return posterior
 
 
-def _learn(job: Job, proposals: list[zoom.Proposal], seed: int, last: bool) -> Posterior:
-    thetas = [theta for theta, _ in job.pairs]
-    kept = zoom.relevant(proposals, thetas)
+def _learn(
+    job: Job, proposals: list[zoom.Proposal], kept: list[int], seed: int, last: bool
+) -> Posterior:
     # The steering rounds are kept by their proposals, so only the last needs a checkpoint.
     overrides = {} if last else {"checkpoint": None}
     posterior = job.learn(kept, _FINAL_ENSEMBLE if last else 1, seed, **overrides)
     if len(proposals) > 1:
-        pooled = zoom.pool([proposals[i] for i in kept], [len(thetas[i]) for i in kept])
+        pooled = zoom.pool([proposals[i] for i in kept], [len(job.pairs[i][0]) for i in kept])
         posterior.record.held_out_proposal = pooled
         if posterior.estimator.gives_posterior:
             mixture = pooled.mixture

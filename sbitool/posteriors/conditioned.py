@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -92,7 +93,7 @@ class ConditionedTarget(Target):
     def __init__(self, parent: Target, fixed: dict[str, float]) -> None:
         nn.Module.__init__(self)
         self.parent, self.fixed, self.leaks = copy.deepcopy(parent).cpu(), fixed, False
-        self.log_likelihood = parent.log_likelihood
+        self.log_likelihood, self.blend = parent.log_likelihood, None
         prior, space = self.parent.prior, self.parent.bijection
         names = parent.names or prior.names
         columns = {names.index(name): value for name, value in fixed.items()}
@@ -148,11 +149,14 @@ class ConditionedTarget(Target):
 class _Slice(Conditional):
     target: ConditionedTarget
 
+    @cached_property
+    def _whole(self) -> Conditional:
+        return self.target.parent.conditional(self.x, self.context, self.trials)
+
     def log_density(self, u: Tensor) -> Tensor:
         target = self.target
-        whole = target.parent.conditional(self.x, self.context, self.trials)
         points = (u @ target.lift)[:, :, None] + target.offsets
-        values = whole.log_density(points.flatten(1, 2)).view(points.shape[:3])
+        values = self._whole.log_density(points.flatten(1, 2)).view(points.shape[:3])
         return (values + target.log_weights).logsumexp(-1)
 
     def log_normaliser(self) -> Tensor:

@@ -14,7 +14,7 @@ from .target import Conditional
 
 BLOCK = 2**15
 _MOST_POOL = 2**16
-_MOST_POOL_PER_DRAW = 32
+_MOST_POOL_PER_DRAW, _MOST_POOL_PER_BLENDED_DRAW = 32, 16
 
 
 def draw_directly(given: Conditional, count: int) -> tuple[Tensor, dict[str, Any]]:
@@ -24,7 +24,9 @@ def draw_directly(given: Conditional, count: int) -> tuple[Tensor, dict[str, Any
         return u.nan_to_num(), {}
     # Repeats do little harm to a batch's intervals, and a user's likelihood may be dear.
     distinct = len(given) == 1 and given.target.log_likelihood is None
-    u, sizes, log_means = resample(given.propose, count, max(4096 // len(given), 256), distinct)
+    least = max(4096 // len(given), 256)
+    per_draw = _MOST_POOL_PER_BLENDED_DRAW if given.target.blend else _MOST_POOL_PER_DRAW
+    u, sizes, log_means = resample(given.propose, count, least, distinct, per_draw)
     diagnostics = {"ess": sizes}
     if given.target.log_likelihood is not None:
         diagnostics["log_evidence"] = log_means
@@ -32,7 +34,11 @@ def draw_directly(given: Conditional, count: int) -> tuple[Tensor, dict[str, Any
 
 
 def resample(
-    propose: Callable[[int], tuple[Tensor, Tensor]], count: int, least: int, distinct: bool
+    propose: Callable[[int], tuple[Tensor, Tensor]],
+    count: int,
+    least: int,
+    distinct: bool,
+    most_per_draw: int = _MOST_POOL_PER_DRAW,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Importance resampling from ``propose(r)``, which gives ``(m, r, d)`` and ``(m, r)``.
 
@@ -42,13 +48,13 @@ def resample(
     """
     wanted = max(2 * count, least)
     pool, log_weights = propose(wanted)
-    most = max(_MOST_POOL // len(pool), 4 * least, _MOST_POOL_PER_DRAW * count)
+    most = max(_MOST_POOL // len(pool), 4 * least, most_per_draw * count)
     while True:
         exact = log_weights.cpu().double()
         weights = exact.softmax(1).nan_to_num()
         sizes = (1 / weights.square().sum(1)).nan_to_num(posinf=0.0)
         worst, size = float(sizes.min()), pool.shape[1]
-        repeats = distinct and (count * weights - 1).relu().sum() > 0.002 * count
+        repeats = distinct and (count * weights - 1).relu().sum() > 0.01 * count
         if (worst >= 0.75 * wanted and not repeats) or size >= most:
             break
         growth = min(max(wanted / max(worst, 1.0) - 1, 1.0 if repeats else 0.0), 4)

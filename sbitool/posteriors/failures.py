@@ -29,7 +29,6 @@ class FailureModel(nn.Module):
         return self.network(self.scaling(u, self.scaling.intercept).clamp(-10, 10))[0, ..., 0]
 
     def log_chance(self, u: Tensor) -> Tensor:
-        """What a likelihood that was learned from working rows alone leaves out."""
         return nn.functional.logsigmoid(self(u))
 
     def fence(self, u: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from .conditioned import ConditionedTarget
 from .failures import FailureModel
 from .mixture import Mixture
 from .posterior import Posterior
-from .target import Target
+from .target import Blend, Target
 
 VERSION = 1
 
@@ -50,6 +50,8 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         "history": posterior.history,
         "fixed": fixed,
     }
+    if blend := target.blend:
+        description["blend"] = {"likelihood": blend.likelihood.describe(), "share": blend.share}
     write_tensor_file(path, "posterior", VERSION, description, tensors)
 
 
@@ -80,6 +82,8 @@ def load(
             components and Mixture.blank(components, estimator.dim),
         )
         target.failures = FailureModel(estimator.dim) if description["failures"] else None
+        if blend := description.get("blend"):
+            target.blend = Blend(build_estimator(blend["likelihood"], None), blend["share"])
     posterior = Posterior(target, description["mcmc"] and McmcSettings(**description["mcmc"]))
     if "observed.bits" in tensors:
         posterior.observed = Constant(tensors["observed.single"])

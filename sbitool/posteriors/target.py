@@ -20,6 +20,7 @@ from .mixture import Mixture
 
 LogLikelihood = Callable[[Tensor, Tensor], Any]
 _CELL_POINTS = 32
+_BLEND_HEADROOM = 5.0  # nats
 _ROWS_PER_CALL = 2**17
 
 
@@ -35,12 +36,20 @@ def cell_points(bijection: Bijection, u: Tensor, count: int = _CELL_POINTS) -> T
     return torch.where(torch.tensor(bijection.discrete, device=u.device), spread, u[..., None, :])
 
 
+class Blend(nn.Module):
+    """Makes the posterior ``flow ** (1 - share) * (likelihood * prior) ** share``."""
+
+    def __init__(self, likelihood: Estimator, share: float) -> None:
+        super().__init__()
+        self.likelihood, self.share = likelihood.requires_grad_(False).eval(), share
+
+
 class Target(nn.Module):
     """The estimator's posterior is reweighted where its pairs did not come from ``prior``:
 
     they came from ``old_prior``, or from the rounds' ``proposals``, or the estimator did not know
-    the prior's bounds or the simulator's ``failures``. ``log_likelihood`` replaces all of that by
-    the exact posterior.
+    the prior's bounds or the simulator's ``failures``. After rounds, a ``blend`` may correct it
+    too. ``log_likelihood`` replaces all of that by the exact posterior.
     """
 
     def __init__(
@@ -55,6 +64,7 @@ class Target(nn.Module):
         self.estimator, self.prior, self.old_prior = estimator, prior, old_prior
         self.proposals, self.log_likelihood = proposals, log_likelihood
         self.failures: FailureModel | None = None
+        self.blend: Blend | None = None
         self.compare_spaces()
 
     def compare_spaces(self) -> None:
@@ -91,6 +101,10 @@ class Target(nn.Module):
             return self.prior.log_prob_unbounded(u)
         bijection = self.estimator.bijection
         return self.prior.log_prob(bijection.constrain(u)) + bijection.log_jacobian(u)
+
+    def log_chance(self, u: Tensor) -> Tensor | float:
+        """Of a simulation working, which a likelihood learned from working rows leaves out."""
+        return 0.0 if self.failures is None else self.failures.log_chance(u)
 
     def given(self, x: Tensor, trials: bool = False) -> Conditional:
         """The density for checked observations ``(m, *event)``, which are encoded here, once."""
@@ -133,12 +147,11 @@ class Conditional:
         value = self.estimator.log_density(u, self.context)
         if not self.estimator.gives_posterior:
             return value + self._log_prior(u, 1)
-        return value + self._correction(u) if self.target.reweighted else value
+        return value + self._correction(u, value) if self.target.reweighted else value
 
     def _log_prior(self, u: Tensor, trials: int) -> Tensor:
         """The prior, times the chance that this many simulations work."""
-        value, failures = self.target.log_prior(u), self.target.failures
-        return value if failures is None else value + trials * failures.log_chance(u)
+        return self.target.log_prior(u) + trials * self.target.log_chance(u)
 
     def propose(self, count: int) -> tuple[Tensor, Tensor]:
         """Draws from the estimator, and the log-weights that turn them into the posterior's."""
@@ -149,23 +162,46 @@ class Conditional:
             log_weights = self.log_density(u) - self.estimator.log_density(u, self.context)
         return u, log_weights.nan_to_num(-math.inf, neginf=-math.inf)
 
-    def _undo_proposals(self, u: Tensor) -> Tensor:
-        first, proposals = self.target.old_prior or self.target.prior, self.target.proposals
-        assert proposals is not None
-        return proposals.log_weight(u, first.log_prob_unbounded(u))
+    def _undo_proposals(self, u: Tensor, log_flow: Tensor | None = None) -> Tensor:
+        target, blend = self.target, self.target.blend
+        assert target.proposals is not None
+        log_prior = (target.old_prior or target.prior).log_prob_unbounded(u)
+        log_weights = target.proposals.log_weight(u, log_prior)
+        if blend is None:
+            return log_weights
+        log_flow = self.estimator.log_density(u, self.context) if log_flow is None else log_flow
+        joint = blend.likelihood.log_density(u, self._likelihood_context) + log_prior
+        return log_weights.lerp(joint + target.log_chance(u) - log_flow, blend.share)
+
+    @cached_property
+    def _likelihood_context(self) -> Tensor:
+        assert self.target.blend is not None
+        with torch.no_grad():
+            return self.target.blend.likelihood.encode(self.x)
 
     @cached_property
     def _most_log_weight(self) -> Tensor:
-        """A cap, ``(m, 1)``: weights are largest in the flow's tails, where it is least right."""
-        count = 4096 if len(self) == 1 else 1024
+        """A cap, ``(m, 1)``: weights are largest in the flow's tails, where it is least right.
+
+        A blend mends those tails. Its cap only keeps the density down where the flow never draws,
+        and the likelihood saw no pairs.
+        """
+        blended = self.target.blend is not None
+        count = 4096 if len(self) == 1 else 256 if blended else 1024
         with torch.no_grad(), seeded(0, self.estimator.device):
             log_weights = self._undo_proposals(self.estimator.draw(count, self.context))
-        return log_weights.nan_to_num(-math.inf).topk(count // 200, 1).values[:, -1:]
+        log_weights = log_weights.nan_to_num(-math.inf)
+        if blended:
+            return log_weights.amax(1, keepdim=True) + _BLEND_HEADROOM
+        return log_weights.topk(count // 200, 1).values[:, -1:]
 
-    def _correction(self, u: Tensor) -> Tensor:
+    def _correction(self, u: Tensor, log_flow: Tensor | None = None) -> Tensor:
+        """Log-weights, for the flow's own draws or for any points with their ``log_flow``."""
         target, log_weights = self.target, u.new_zeros(u.shape[:-1])
         if target.proposals is not None:
-            log_weights = self._undo_proposals(u).minimum(self._most_log_weight)
+            log_weights = self._undo_proposals(u, log_flow)
+            if target.blend is None or log_flow is not None:
+                log_weights = log_weights.minimum(self._most_log_weight)
         if target.failures is not None:
             log_weights = log_weights + target.failures.fence(u)
         if target.old_prior is None and not target.leaks:
@@ -196,7 +232,7 @@ class Conditional:
         """``(m,)``; a Monte Carlo estimate with a fixed seed where the density is reweighted."""
         if not (self.estimator.gives_posterior and self.target.reweighted):
             return self.context.new_zeros(len(self))
-        count, estimates = max(2**15 // len(self), 2**11), []
+        count, estimates = max(2**15 // len(self), 2**9 if self.target.blend else 2**11), []
         with torch.no_grad(), seeded(0, self.estimator.device):
             for part in self.split(64):
                 estimates.append(part.propose(count)[1].logsumexp(1) - math.log(count))

@@ -34,7 +34,7 @@ class TruncatedPrior(nn.Module):
         self.posterior, self.quantile, self.names = posterior, quantile, posterior.names
         device = posterior.device
         count = min(max(10_000, math.ceil(10 / max(quantile, 1e-9))), 200_000)
-        count = count if posterior.mcmc is None else 10_000
+        count = 10_000 if posterior.mcmc or posterior.target.blend else count
         with torch.no_grad(), seeded(0, device):
             theta = posterior.sample((count,), show_progress_bars=False)
             levels = posterior.log_prob(theta).sort().values
