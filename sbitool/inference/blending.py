@@ -17,7 +17,8 @@ from ..posteriors.target import Blend, Target
 from .job import Job, quietly
 from .methods import NLE
 
-_MOST_ENTRIES, _ENSEMBLE = 128, 2
+_MOST_ENTRIES = 64  # at 100, the likelihood took many times longer than all the rounds
+_ENSEMBLE = 2
 _SHARES = (0.25, 0.5, 0.75, 1.0)
 _PAIRS, _RIVALS = 600, 255
 _LEAST_GAIN = 0.005  # nats
