@@ -27,7 +27,7 @@ from .tasks import TASKS, Task, c2st
 BUDGET = DRAWS = 10_000
 
 
-def timed(device: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+def timed(device: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, float]:
     """The result, and the seconds until the device has finished."""
     wait = torch.get_device_module(torch.device(device).type).synchronize
     wait()
