@@ -3,13 +3,13 @@
 import sys
 from functools import partial
 
-from . import analysis, diagnostics, inference, neural_nets, utils
+from . import analysis, diagnostics, inference, neural_nets, simulators, utils
 from ._lacking import lacking
 
 # sbi spreads its names over many modules. Here each of those is its top package by another name.
 _PATHS = {
     analysis: "plot plotting_classes conditional_density tensorboard_output",
-    diagnostics: "sbc tarp lc2st misspecification",
+    diagnostics: "sbc tarp lc2st kl misspecification",
     inference: """base trainers trainers.base trainers.npe trainers.nle trainers.nre posteriors
         trainers.marginal posteriors.base_posterior posteriors.direct_posterior potentials
         posteriors.mcmc_posterior posteriors.importance_posterior posteriors.ensemble_posterior
@@ -17,13 +17,14 @@ _PATHS = {
         potentials.posterior_based_potential potentials.likelihood_based_potential""",
     neural_nets: """factory estimators net_builders embedding_nets embedding_nets.cnn
         embedding_nets.fully_connected embedding_nets.permutation_invariant""",
-    utils: """metrics pyroutils restriction_estimator sbiutils simulation_utils torchutils tracking
-        user_input_checks user_input_checks_utils""",
+    simulators: "linear_gaussian gaussian_mixture",
+    utils: """analysis_utils metrics pyroutils restriction_estimator sbiutils simulation_utils
+        torchutils tracking user_input_checks user_input_checks_utils vector_field_utils""",
 }
 for _module, _paths in _PATHS.items():
     vars(_module)["__getattr__"] = partial(lacking, _module.__name__)
     for _path in _paths.split():
         sys.modules[f"{_module.__name__}.{_path}"] = _module
         vars(_module).setdefault(_path.rpartition(".")[2], _module)
-for _path in "sbi_types", "samplers", "samplers.mcmc", "simulators", "simulators.linear_gaussian":
+for _path in "sbi_types", "samplers", "samplers.mcmc":
     sys.modules[f"{__name__}.{_path}"] = utils  # mostly for the advice on what is lacking

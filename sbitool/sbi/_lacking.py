@@ -3,36 +3,47 @@
 import re
 from typing import Any, NoReturn
 
+from torch import nn
+
+from .._messages import warn
+
 # They steer how sbi reaches an answer, and not which.
-_TUNING = """activation aggregation_fn algorithm arg_constraints classifier classifier_kwargs
-    components dataloader_kwargs degree device discrete_hidden_features discrete_hidden_layers
-    dropout_probability enable_layer_norm enable_transform force_update gamma
-    hidden_layers_spline_context init_method init_strategy init_strategy_parameters
-    leakage_correction_params learning_rate log_transform_x logging_level m max_sampling_batch_size
-    max_sampling_time mp_context n_folds norm_layer norm_posterior num_blocks num_c2st_repetitions
-    num_categories_per_variable num_classes num_components num_ensemble num_init_samples num_iter
-    num_iter_to_find_max num_prior_samples_for_zscoring num_samples_to_estimate_support
-    num_samples_to_find_max num_to_optimize num_workers oversampling_factor polynomials
-    print_rejected_frac randperm reject_outside_prior return_partial_on_timeout sample_with
-    save_best_every show_progress_bar show_progress_bars tail_bound target_accept use_batch_norm
-    use_batched_sampling use_combined_loss validate_args verbosity x_dist z_score"""
+_TUNING = """activation aggregation_fn algorithm arg_constraints batch_size beta_max beta_min
+    classifier classifier_kwargs clip_value component_perturbation components corrector
+    corrector_params dataloader_kwargs degree device discrete_hidden_features discrete_hidden_layers
+    dropout_probability enable_layer_norm enable_transform extra_kwargs final_round force_update
+    gamma hidden_features hidden_layers_spline_context iid_method init_method init_strategy
+    init_strategy_parameters leakage_correction_params learning_rate log_transform_x logging_level
+    lognormal_mean lognormal_std m max_num_iters max_sampling_batch_size max_sampling_time
+    min_num_iters mp_context n_folds n_particles norm_layer norm_posterior num_blocks
+    num_c2st_repetitions num_categories_per_variable num_classes num_components num_ensemble
+    num_heads num_init_samples num_iter num_iter_to_find_max num_layers
+    num_prior_samples_for_zscoring num_samples_to_estimate_support num_samples_to_find_max
+    num_to_optimize num_transforms num_workers oversampling_factor polynomials power_law_exponent
+    predictor print_rejected_frac q quality_control randperm regularization_strength
+    reject_outside_prior return_partial_on_timeout sample_with save_best_every sde_type
+    show_progress_bar show_progress_bars sigma_max sigma_min solve_schedule steps tail_bound
+    target_accept train_schedule use_batch_norm use_batched_sampling use_combined_loss
+    validate_args verbosity vi_method x_dist z_score"""
 _UNUSED = {"metric": "'accuracy'", "num_folds": "1", "permutation": "True"}  # sbi's defaults
 _NONE = "z_score_theta", "z_score_x", "clip_max_norm"  # for which None is a choice
 _NEAREST = {
     "S?NPE_(A|B|PFN)|TabPFNConfig": "NPE, which is SNPE-C",
-    "BNRE": "NRE, with sbitool.check to test its calibration",
-    "NPSE|sde|.*Simformer.*|.*Score.*|.*_score_nn|TransformerConfig|AdaMLPConfig": "FMPE",
+    "BNRE|NRE_[AC]": "NRE, with sbitool.check to test its calibration",
+    "NPSE|sde|.*Simformer.*|.*Score.*|.*_score_nn|transformer|ada_mlp|VectorFieldNet": (
+        "FMPE, with its own network and its ODE"
+    ),
+    "guidance_.*": "posterior.native.reweight(prior), for another prior",
     "S?MCABC|S?ABC|SMC": "sbitool.infer, which needs far fewer simulations",
-    "VIPosterior.*|vi.*|SliceSampler.*": "sample_with='mcmc', or NPE for fast draws",
-    ".*Embedding(1D|2D)?": "sbitool.posterior_nn(embedding_net='sequence'), or 'cnn' or 'set'",
-    "Marginal.*|marginal_nn|calc_misspecification.*": "sbitool.check(posterior, observed=x_o)",
-    "LC2ST_NF|num_folds|permutation|pp_plot.*": "LC2ST with its defaults, and its p_value",
-    "ActiveSubspace|conditional_corrcoeff": "conditional_pairplot",
-    "ConditionedMDN|conditional_potential": "posterior.native.condition({0: value})",
-    "to_pyro_distribution": "posterior.native.likelihood(theta)",
-    ".*gaussian.*|LabeledSamples": "a function of your own, or plain arrays with labels=",
-    "RestrictionEstimator": "sbitool.infer, which learns where the simulator fails",
-    "kl_divergence_mc|distance|metric|noise_scale": "c2st or run_tarp with their defaults",
+    "VIPosterior|rejection|SliceSampler.*": "MCMC, whose log_prob is normalised only with NPE",
+    ".*Embedding(1D|2D)?": "the embedding that it chooses from the data, which is no module",
+    "calc_misspecification.*": "sbitool.check(posterior, observed=x_o)",
+    "LC2ST_NF|num_folds|permutation|.*_probs_.*": "LC2ST with its defaults, and its p_value",
+    "ActiveSubspace": "conditional_corrcoeff",
+    "ConditionedMDN|conditional of.*": "posterior.native.condition({0: value})",
+    ".*gaussian.*": "a function of your own",
+    "distance|metric|noise_scale|kl_divergence.*": "c2st or run_tarp with their defaults",
+    "likelihood trained by hand|build_.*classifier": "the estimator that NLE or NRE trains",
     ".*Estimator|build_.*|.*Config": "sbitool.posterior_nn(model=build), for your own density",
     "calibration_kernel": "leaving out the unwanted rows before append_simulations",
     "embedding_net.*": "an embedding of x, with NPE or NRE",
@@ -42,16 +53,37 @@ _NEAREST = {
 class Unsupported(NotImplementedError, ValueError): ...
 
 
-def refuse(name: str) -> NoReturn:
+def _nearest(name: str) -> str:
     found = (ours for pattern, ours in _NEAREST.items() if re.fullmatch(pattern, name))
-    advice = next(found, "listed on the manual's page 'Moving over from sbi'")
-    raise Unsupported(f"sbitool lacks sbi's {name}. Its nearest equivalent is {advice}.")
+    return next(found, "listed on the manual's page 'Moving over from sbi'")
+
+
+def refuse(name: str) -> NoReturn:
+    raise Unsupported(f"sbitool lacks sbi's {name}. Its nearest equivalent is {_nearest(name)}.")
+
+
+def substitute(name: str) -> None:
+    """Tell the user that the same posterior is estimated or sampled in another way."""
+    warn(f"In place of sbi's {name}, sbitool reaches the same posterior by {_nearest(name)}.")
+
+
+class ChosenEmbedding(nn.Identity):
+    """Leaves the choice of an embedding to sbitool, when it is given as ``embedding_net``."""
+
+    def __init__(self, *sizes: Any, **options: Any) -> None:
+        super().__init__()
+        substitute(type(self).__name__)
+
+    def forward(self, x: Any) -> NoReturn:
+        refuse(type(self).__name__)
 
 
 def lacking(module: str, name: str) -> type:
     """A stand-in that can be imported, and says what to use instead once it is called."""
     if name.startswith("_") or not any(re.fullmatch(pattern, name) for pattern in _NEAREST):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    if re.fullmatch(".*Embedding(1D|2D)?", name):
+        return type(name, (ChosenEmbedding,), {})
     return type(name, (), {"__init__": lambda *_, **__: refuse(name)})
 
 

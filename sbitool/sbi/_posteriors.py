@@ -1,7 +1,7 @@
-"""sbi's potentials and posteriors."""
+"""sbi's posteriors."""
 
 import copy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from scipy.optimize import minimize
@@ -11,11 +11,9 @@ from .. import samplers
 from .._messages import check_choice
 from .._random import Stream
 from .._tensors import as_shape, as_tensor
-from ..inference.building import build_posterior
 from ..posteriors import Posterior, direct
-from ..priors import as_prior
-from ._lacking import take
-from .utils import mcmc_transform, native
+from ._lacking import substitute, take
+from ._potentials import BasePotential, EstimatorPotential
 
 _MCMC = "method num_chains warmup_steps thin"
 
@@ -30,40 +28,17 @@ class Saved:
         return torch.load(filename, map_location, weights_only=False)
 
 
-class BasePotential:
-    def __init__(self, prior: Any, x_o: Any = None, device: Any = "cpu") -> None:
-        self.prior, self.x_o, self.device = prior, x_o, device
+class Chains(NamedTuple):
+    draws: Tensor  # (steps, chains, d), after the warm-up and the ``theta_transform``
 
-    def bind(self, x_o: Any) -> Self:
-        bound = copy.copy(self)
-        bound.x_o = x_o
-        return bound
-
-
-class EstimatorPotential(BasePotential):
-    def __init__(self, estimator: Any, prior: Any, x_o: Any = None) -> None:
-        if not isinstance(estimator, Posterior):
-            estimator = build_posterior(estimator, prior and as_prior(native(prior)))
-        self.native = estimator
-        super().__init__(prior, x_o, estimator.device)
-
-    def observed(self, x: Any) -> dict[str, Any]:
-        """Several rows are trials, except for NPE, where sbi refuses them."""
-        several = len(self.native.observations(x, single=False)) > 1
-        return {"trials" if several and self.native.estimator.kind != "npe" else "x": x}
-
-    def __call__(self, theta: Tensor, track_gradients: bool = True) -> Tensor:
-        return self.native.log_prob(theta, **self.observed(self.x_o))
-
-
-def based_potential(*arguments: Any, **options: Any) -> tuple[EstimatorPotential, Any]:
-    estimators = [options.pop(name) for name in list(options) if name.endswith("_estimator")]
-    potential = EstimatorPotential(*estimators, *arguments, **take(options, "prior x_o"))
-    return potential, mcmc_transform(potential.native.prior)
+    def get_samples(self, group_by_chain: bool = False) -> Tensor:
+        return self.draws.transpose(0, 1) if group_by_chain else self.draws.flatten(0, 1)
 
 
 class NeuralPosterior(Saved):
     """Draws with sbitool's posterior where the potential has one, and else with its sampler."""
+
+    param_name = "theta"
 
     def __init__(
         self, potential_fn: Any, proposal: Any, theta_transform: Any = None, **more: Any
@@ -87,10 +62,8 @@ class NeuralPosterior(Saved):
     def log_prob(
         self, theta: Any, x: Any = None, track_gradients: bool = False, **more: Any
     ) -> Any:
-        function, theta = (
-            self.potential_fn,
-            torch.atleast_2d(as_tensor(theta, "theta", **take(more))),
-        )
+        take(more)
+        function, theta = self.potential_fn, torch.atleast_2d(as_tensor(theta, "theta"))
         with torch.set_grad_enabled(track_gradients):
             if isinstance(function, BasePotential):
                 return function.bind(self._x(x))(theta, track_gradients)  # type: ignore[operator]
@@ -117,7 +90,10 @@ class NeuralPosterior(Saved):
         shape, x, (ours, mcmc) = as_shape(sample_shape), self._x(x), self._engine(options)
         if ours is not None:
             show = options.get("show_progress_bars", True)
-            return ours.sample(shape, **self.potential_fn.observed(x), show_progress_bars=show)
+            draws = ours.sample(shape, **self.potential_fn.observed(x), show_progress_bars=show)
+            if ours.last_chains is not None:
+                self.posterior_sampler = Chains(self.theta_transform(ours.last_chains))
+            return draws
 
         def log_density(u: Tensor) -> Tensor:
             stretch = back.log_abs_det_jacobian(u, back(u)).reshape(len(u), -1).sum(1)
@@ -128,13 +104,12 @@ class NeuralPosterior(Saved):
         starts = self.theta_transform(theta[weights.multinomial(mcmc.num_chains)])
         steps = {name: value for name, value in vars(mcmc).items() if name != "num_chains"}
         chains = samplers.run_mcmc(log_density, starts, shape.numel(), **steps)
-        samplers.warn_if_poor(
-            samplers.convergence(chains[:, :, None]), [*map(str, range(len(starts.T)))]
-        )
+        self.posterior_sampler, names = Chains(chains), [*map(str, range(len(starts.T)))]
+        samplers.warn_if_poor(samplers.convergence(chains[:, :, None]), names)
         return back(chains.flatten(0, 1)[: shape.numel()]).reshape(*shape, -1)
 
     def sample_batched(self, sample_shape: Any, x: Any, **options: Any) -> Tensor:
-        if type(self) in (DirectPosterior, MCMCPosterior) and (ours := self._engine(options)[0]):
+        if isinstance(self, DirectPosterior | MCMCPosterior) and (ours := self._engine(options)[0]):
             show = options.get("show_progress_bars", True)
             return ours.sample_batched(sample_shape, x, show_progress_bars=show)
         return torch.stack([self.sample(sample_shape, row[None], **options) for row in x], -2)
@@ -151,6 +126,26 @@ class NeuralPosterior(Saved):
 class MCMCPosterior(NeuralPosterior): ...
 
 
+class VIPosterior(MCMCPosterior):
+    """Chains need no training, and serve any observation."""
+
+    def __init__(self, potential_fn: Any, prior: Any = None, **options: Any) -> None:
+        substitute("VIPosterior")
+        super().__init__(potential_fn, prior or potential_fn.prior, **options)
+
+    def train(self, x: Any = None, **options: Any) -> Self:
+        take(options)
+        return self.set_default_x(x)
+
+    def train_amortized(self, theta: Any, x: Any, **options: Any) -> Self:
+        return self.train(**options)
+
+    def evaluate(self, **options: Any) -> None:
+        self.sample((1000,))
+        for name, values in samplers.convergence(self.posterior_sampler.draws[:, :, None]).items():
+            print(f"{name} of 1,000 draws, by parameter: {values[0].tolist()}")
+
+
 class DirectPosterior(NeuralPosterior):
     def __init__(self, posterior_estimator: Any, prior: Any, **options: Any) -> None:
         super().__init__(EstimatorPotential(posterior_estimator, prior), prior, **options)
@@ -161,9 +156,8 @@ class ImportanceSamplingPosterior(NeuralPosterior):
     def sample(self, sample_shape: Any = (), x: Any = None, **options: Any) -> Any:
         def propose(count: int) -> tuple[Tensor, Tensor]:
             theta = self.proposal.sample((count,), **at)
-            return theta[None], (self.log_prob(theta, x) - self.proposal.log_prob(theta, **at))[
-                None
-            ]
+            log_weights = self.log_prob(theta, x) - self.proposal.log_prob(theta, **at)
+            return theta[None], log_weights[None]
 
         at = {"x": self._x(x)} if getattr(self.proposal, "default_x", 0) is None else {}
         method = (self.options | take(options, "method")).get("method", "sir")

@@ -1,17 +1,30 @@
 """``sbi.analysis``: figures in sbi's layout and sbitool's look. Keywords of style do nothing."""
 
-from itertools import product
+from dataclasses import dataclass
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.lines import Line2D
+from torch import Tensor
 
 from .. import plots
 from ..diagnostics.ranks import Curve, as_curve
 from ..plots import panels, style
+from ._potentials import conditional_potential as conditional_potential
 
 FigOptions = HistDiagOptions = KdeDiagOptions = ScatterDiagOptions = BarDiagOptions = dict
 HistOffDiagOptions = KdeOffDiagOptions = ScatterOffDiagOptions = ContourOffDiagOptions = dict
+
+
+@dataclass
+class LabeledSamples:
+    data: Any
+    name: str | None = None
+    dim_labels: Any = None
+    limits: Any = None
+    ticks: Any = None
 
 
 def _entry(value: Any, index: Any) -> Any:
@@ -46,9 +59,11 @@ def _draw(paint: Any, dim: int, points: Any, limits: Any, options: dict[str, Any
 
 def pairplot(samples: Any, points: Any = None, limits: Any = None, **options: Any) -> Any:
     """``"scatter"`` and ``"plot"`` give dots, and every other kind credible contours."""
-    tables = [
-        style.as_table(t, "samples") for t in (samples if type(samples) is list else [samples])
-    ]
+    given = samples if type(samples) is list else [samples]
+    sets = [one if isinstance(one, LabeledSamples) else LabeledSamples(one) for one in given]
+    tables = [style.as_table(one.data, "samples") for one in sets]
+    options = {"labels": sets[0].dim_labels, "ticks": sets[0].ticks} | options
+    limits = sets[0].limits if limits is None else limits
     kinds = {"diag": "hist", "upper": options.get("offdiag") or "hist", "lower": None} | options
     if limits is None or not len(limits):
         limits = [style.padded(*ends) for ends in panels.bulk(np.concatenate(tables)).T]
@@ -57,22 +72,51 @@ def pairplot(samples: Any, points: Any = None, limits: Any = None, **options: An
         side = "diag" if i == j else "upper" if i < j else "lower"
         for index, table in enumerate(tables):
             kind, colour, pairs = _entry(kinds[side], index), style.color(index), table[:, [j, i]]
-            levels = (_entry(options.get(f"{side}_kwargs"), index) or {}).get(
-                "levels", (0.68, 0.95)
-            )
+            look = _entry(options.get(f"{side}_kwargs"), index) or {}
             discrete = any(map(panels.is_discrete, pairs.T))
             if kind and i == j:
                 panels.marginal(panel, table[:, j], panel.get_xlim(), discrete, colour)
             elif kind in ("scatter", "plot") or (kind and (discrete or len(table) < 50)):
                 panels.scatter(panel, pairs, colour)
             elif kind:
-                panels.contours(panel, pairs, levels, colour, boxed=True)
+                panels.contours(panel, pairs, look.get("levels", (0.68, 0.95)), colour, boxed=True)
 
-    return _draw(paint, tables[0].shape[1], points, limits, options)
+    figure, axes = _draw(paint, tables[0].shape[1], points, limits, options)
+    if (look := options.get("fig_kwargs") or {}).get("legend"):
+        names = look.get("samples_labels") or [one.name for one in sets]
+        lines = (Line2D([], [], color=style.color(index)) for index in range(len(names)))
+        entries = {name: line for name, line in zip(names, lines, strict=True) if name}
+        style.legend(figure, entries, formula=True, loc="lower left")
+    return figure, axes
 
 
 def marginal_plot(samples: Any, points: Any = None, limits: Any = None, **options: Any) -> Any:
     return pairplot(samples, points, limits, row=True, **options)
+
+
+def _slice(density: Any, condition: Tensor, ranges: Any, size: int) -> tuple[Tensor, Tensor]:
+    """A grid over the columns in ``ranges``, and its masses with the others at ``condition``."""
+    lines = [torch.linspace(low, high, size) for low, high in ranges.values()]
+    grid = torch.cartesian_prod(*lines).view(-1, len(lines))
+    theta = condition.reshape(1, -1).repeat(len(grid), 1)
+    theta[:, list(ranges)] = grid.to(theta)
+    return grid, density.log_prob(theta).detach().cpu().softmax(0)
+
+
+def conditional_corrcoeff(
+    density: Any, limits: Any, condition: Tensor, subset: Any = None, resolution: int = 50
+) -> Tensor:
+    """Each two parameters' correlation with the others fixed, averaged over the conditions."""
+    conditions = torch.atleast_2d(condition)
+    shown = range(conditions.shape[1]) if subset is None else subset
+    found = torch.eye(len(shown)).repeat(len(conditions), 1, 1)
+    for (row, fixed), (i, j) in product(enumerate(conditions), combinations(range(len(shown)), 2)):
+        ranges = {column: limits[column] for column in (shown[i], shown[j])}
+        grid, masses = _slice(density, fixed, ranges, resolution)
+        centred = grid - masses @ grid
+        cov = centred.T * masses @ centred
+        found[row, i, j] = found[row, j, i] = cov[0, 1] / cov.diag().prod().sqrt()
+    return found.nanmean(0)
 
 
 def conditional_pairplot(density: Any, condition: Any, limits: Any, **options: Any) -> Any:
@@ -80,15 +124,13 @@ def conditional_pairplot(density: Any, condition: Any, limits: Any, **options: A
         if i > j:
             return
         size, ranges = options.get("resolution", 50), {i: panel.get_ylim(), j: panel.get_xlim()}
-        lines = [torch.linspace(low, high, size) for low, high in ranges.values()]
-        theta = condition.reshape(1, -1).repeat(size ** len(lines), 1)
-        theta[:, list(ranges)] = torch.cartesian_prod(*lines).view(len(theta), -1).to(theta)
-        heights = density.log_prob(theta).detach().cpu().softmax(0).view(size, -1)
+        grid, heights = _slice(density, condition, ranges, size)
         if i == j:
-            panel.plot(lines[0], heights / heights.max(), color=style.color(0))
+            panel.plot(grid, heights / heights.max(), color=style.color(0))
             panel.set_ylim(0, 1.08)
         else:
-            panel.pcolormesh(lines[1].numpy(), lines[0].numpy(), heights.numpy(), cmap="Blues")
+            up, across, heights = (one.view(size, size).numpy() for one in (*grid.T, heights))
+            panel.pcolormesh(across, up, heights, cmap="Blues")
 
     return _draw(paint, condition.shape[-1], options.get("points"), limits, options)
 
@@ -101,6 +143,22 @@ def sbc_rank_plot(ranks: Any, num_posterior_samples: int, num_bins: Any = None, 
     figure, panel = plots.coverage_plot(dict(zip(labels, map(as_curve, shares.T), strict=True)))
     panel.set(xlabel="rank, as a share of the draws", ylabel="empirical CDF")
     return figure, panel
+
+
+def pp_plot_lc2st(probs: Any, probs_null: Any, conf_alpha: float, **look: Any) -> Any:
+    """The CDF of each classifier's probabilities, over the band of those under the null."""
+
+    def cdf(values: Any) -> np.ndarray:
+        return np.searchsorted(np.sort(np.ravel(values)), levels, "right") / np.size(values)
+
+    panel, levels = look.get("ax") or style.panels(1, 1, (4, 4))[1][0, 0], np.linspace(0, 1, 201)
+    band = np.quantile([*map(cdf, probs_null)], [conf_alpha / 2, 1 - conf_alpha / 2], axis=0)
+    panel.fill_between(levels, *band, color=style.BAND, label=f"{1 - conf_alpha:.0%} of the null")
+    for index, values in enumerate(probs if isinstance(probs, list) else [probs]):
+        label = _entry(look.get("labels"), index)
+        panel.plot(levels, cdf(values), color=style.color(index), label=label)
+    panel.set(xlabel="predicted probability", ylabel="empirical CDF")
+    return panel
 
 
 def plot_tarp(ecp: Any, alpha: Any, title: str = "TARP") -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._random import seeded
 from ..diagnostics import classifiers, tarp
-from ._lacking import take
+from ._lacking import refuse, take
 from .utils import c2st
 
 
@@ -44,10 +44,8 @@ def check_sbc(
 
 
 def run_tarp(thetas: Any, xs: Any, posterior: Any, references: Any = None, **options: Any) -> Any:
-    bins, sampler = (
-        options.pop("num_bins", 0),
-        SimpleNamespace(sample_batched=posterior.sample_batched),
-    )
+    bins = options.pop("num_bins", 0)
+    sampler = SimpleNamespace(sample_batched=posterior.sample_batched)
     options = take(options, "z_score_theta num_posterior_samples")
     curve = tarp(sampler, thetas, xs, references=references, **options)
     alpha = torch.linspace(0, 1, (bins or curve.num_pairs) + 1)
@@ -57,6 +55,23 @@ def run_tarp(thetas: Any, xs: Any, posterior: Any, references: Any = None, **opt
 def check_tarp(ecp: Tensor, alpha: Tensor, num_tarp_samples: Any = None) -> tuple[float, float]:
     area = torch.trapezoid((ecp - alpha)[alpha >= 0.5], alpha[alpha >= 0.5])
     return float(area), float(stats.kstwo.sf((ecp - alpha).abs().max(), num_tarp_samples or np.nan))
+
+
+def kl_divergence_mc(
+    p: Any, q: Any, x: Any = None, num_samples: int = 1000, p_samples: Any = None
+) -> tuple[Tensor, Tensor]:
+    """The mean of ``log p - log q`` over draws of ``p``, and its standard error."""
+
+    def at(density: Any) -> dict[str, Any]:
+        if isinstance(density, torch.distributions.Distribution):
+            return {}
+        if not hasattr(density, "posterior_estimator"):
+            refuse("kl_divergence_mc for densities that are not normalised")
+        return {"x": x}
+
+    theta = p.sample((num_samples,), **at(p)) if p_samples is None else p_samples
+    ratios = p.log_prob(theta, **at(p)) - q.log_prob(theta, **at(q))
+    return ratios.mean(), ratios.std() / len(ratios) ** 0.5
 
 
 class LC2ST:

@@ -6,19 +6,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._messages import check_choice
+from .._messages import check_choice, quietly
 from .._tensors import as_theta
 from ..data import Origin
 from ..inference.trainer import Trainer
 from . import _posteriors as kinds
-from ._lacking import refuse, take
+from ._lacking import refuse, substitute, take
 from ._posteriors import *  # noqa: F403
-from .neural_nets import posterior_nn
-from .utils import native, process_prior, process_simulator, simulate_for_sbi
+from ._potentials import *  # noqa: F403
+from .neural_nets import as_spec
+from .utils import (
+    TRAINING,
+    RestrictedPrior,
+    native,
+    process_prior,
+    process_simulator,
+    simulate_for_sbi,
+)
 from .utils import simulate_from_theta as simulate_from_theta
 
-_TRAINING = """training_batch_size learning_rate validation_fraction stop_after_epochs num_atoms
-    max_num_epochs clip_max_norm resume_training force_first_round_loss discard_prior_samples
+_TRAINING = f"""{TRAINING} num_atoms resume_training force_first_round_loss discard_prior_samples
     retrain_from_scratch show_train_summary"""
 _SUMMARY = "epochs_trained", "best_validation_loss", "training_loss", "validation_loss"
 
@@ -29,17 +36,17 @@ class PosteriorParameters(dict):
 
 
 class NPE_C(kinds.Saved):
-    method, is_likelihood = "npe", False
+    method, is_likelihood, lacked = "npe", False, ""
 
     def __init__(
         self, prior: Any = None, network: Any = None, device: Any = "cpu", **options: Any
     ) -> None:
+        if self.lacked:
+            substitute(self.lacked)
         tracker, writer = options.pop("tracker", None), options.pop("summary_writer", None)
         self._log = tracker.log_metric if tracker else writer and writer.add_scalar
         named = take(options, "density_estimator classifier vf_estimator")
-        network = next(iter(named.values()), network or "nsf")
-        network = network(self.method) if isinstance(network, partial) else network
-        network = posterior_nn(network) if isinstance(network, str) else network
+        network = as_spec(next(iter(named.values()), network or "nsf"), self.method)
         show = options.get("show_progress_bars", True)
         self._make = partial(Trainer, estimator=network, device=device, show_progress_bars=show)
         self._prior, self._rounds = prior, torch.empty(0)
@@ -56,9 +63,9 @@ class NPE_C(kinds.Saved):
             number = max(self._rounds.tolist(), default=0) + 1
         unknown = isinstance(proposal, kinds.NeuralPosterior) or (number and proposal is None)
         options = take(options, "exclude_invalid_x data_device")
-        self.native.append_simulations(
-            theta, x, Origin.PROPOSAL if unknown else native(proposal), **options
-        )
+        origin = Origin.TRUNCATED_PRIOR if isinstance(proposal, RestrictedPrior) else None
+        origin = Origin.PROPOSAL if unknown else native(proposal) if origin is None else origin
+        self.native.append_simulations(theta, x, origin, **options)
         added = len(self.native._pairs) - len(self._rounds)
         self._rounds = torch.cat([self._rounds, torch.full((added,), number)])
         return self
@@ -84,9 +91,10 @@ class NPE_C(kinds.Saved):
         options["method"] = options.pop("mcmc_method", None)
         for name in [name for name in options if name.endswith("_parameters")]:
             options |= options.pop(name) or {}
-        if (way := options.pop("sample_with", "direct")) in ("vi", "sde"):
-            refuse(way)
-        check_choice("sample_with", way, ("direct", "ode", "mcmc", "rejection", "importance"))
+        ways = "direct", "ode", "sde", "mcmc", "rejection", "importance", "vi"
+        way = check_choice("sample_with", options.pop("sample_with", "direct"), ways)
+        if way == "sde" or (way == "rejection" and self.is_likelihood):
+            substitute(way)
         other = None if prior is None or prior is self._prior else native(prior)
         if self.is_likelihood and (other is not None or self._prior is None):
             ours = density_estimator or self.native.build_posterior().estimator
@@ -95,6 +103,8 @@ class NPE_C(kinds.Saved):
         potential = kinds.EstimatorPotential(ours, prior := prior or self._prior)
         if way == "importance":
             return kinds.ImportanceSamplingPosterior(potential, prior, **options)
+        if way == "vi":
+            return kinds.VIPosterior(potential, prior, **options)
         if way == "mcmc" or self.is_likelihood:
             return kinds.MCMCPosterior(potential, prior, **options)
         return kinds.DirectPosterior(ours, prior, **options)
@@ -112,17 +122,57 @@ class NRE_B(NLE_A):
     method = "nre"
 
 
+class Simformer(FMPE):
+    """Only as an estimator of the posterior of some columns, given the others."""
+
+    lacked = "Simformer"
+
+    def __init__(
+        self, posterior_latent_idx: Any = None, posterior_observed_idx: Any = None, **options: Any
+    ) -> None:
+        if posterior_latent_idx is None or posterior_observed_idx is None:
+            refuse("Simformer for any conditional")
+        self._columns = posterior_latent_idx, posterior_observed_idx
+        super().__init__(**options)
+
+    def append_simulations(self, inputs: Tensor, **options: Any) -> Self:  # type: ignore[override]
+        theta, x = (inputs[:, columns].flatten(1) for columns in self._columns)
+        return super().append_simulations(theta, x, **options)
+
+
+class MarginalTrainer(NPE_C):
+    """A density of x alone is a posterior whose observation says nothing."""
+
+    def __init__(self, density_estimator: Any = None, **options: Any) -> None:
+        super().__init__(None, density_estimator, **options)
+
+    def append_samples(self, x: Tensor) -> Self:
+        return self.append_simulations(x, torch.zeros(len(x), 1))
+
+    def train(self, **options: Any) -> kinds.DirectPosterior:
+        with quietly():  # the warnings would be of that observation
+            return kinds.DirectPosterior(super().train(**options), None).set_default_x([0.0])
+
+
+def _in_place_of(name: str, ours: type[NPE_C]) -> Any:
+    return type(name, (ours,), {"__module__": __name__, "lacked": name})
+
+
 # sbitool's NLE and NPE take discrete entries as they are.
 NPE = SNPE = SNPE_C = APT = MNPE = NPE_C
 NLE = SNLE = SNLE_A = SNL = MNLE = NLE_A
-NRE = SNRE = SNRE_B = SRE = NRE_A = SNRE_A = AALR = NRE_C = SNRE_C = NRE_B  # one ratio, one loss
+NRE = SNRE = SNRE_B = SRE = NRE_B
+NPE_A = SNPE_A = _in_place_of("NPE_A", NPE)
+NPE_B = SNPE_B = _in_place_of("NPE_B", NPE)
+NRE_A = SNRE_A = AALR = _in_place_of("NRE_A", NRE)
+NRE_C = SNRE_C = _in_place_of("NRE_C", NRE)
+BNRE, NPSE = _in_place_of("BNRE", NRE), _in_place_of("NPSE", FMPE)
 RejectionPosterior = kinds.ImportanceSamplingPosterior
-DirectPosteriorParameters = RejectionPosteriorParameters = PosteriorParameters
+DirectPosteriorParameters = VectorFieldPosteriorParameters = PosteriorParameters
 MCMCPosteriorParameters = partial(PosteriorParameters, sample_with="mcmc")
+RejectionPosteriorParameters = partial(PosteriorParameters, sample_with="rejection")
 ImportanceSamplingPosteriorParameters = partial(PosteriorParameters, sample_with="importance")
-PosteriorBasedPotential = LikelihoodBasedPotential = RatioBasedPotential = kinds.EstimatorPotential
-posterior_estimator_based_potential = likelihood_estimator_based_potential = kinds.based_potential
-ratio_estimator_based_potential = kinds.based_potential
+VIPosteriorParameters = partial(PosteriorParameters, sample_with="vi")
 
 
 def infer(simulator: Any, prior: Any, method: str, num_simulations: int, **options: Any) -> Any:

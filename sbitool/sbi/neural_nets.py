@@ -1,5 +1,6 @@
 """``sbi.neural_nets``: descriptions of networks, and embeddings."""
 
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
@@ -8,18 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import estimators
-from ._lacking import refuse, take
+from .._messages import warn
+from ..estimators import EstimatorSpec
+from ..estimators import posterior_nn as our_nn
+from ._lacking import refuse, substitute, take
 
-_SPLINES = "zuko_nsf", "maf_rqs", "mnle", "mnpe", "resnet", "mlp"
+_SPLINES = "zuko_nsf", "maf_rqs", "mnle", "mnpe", "resnet", "mlp", "transformer", "ada_mlp"
 _MODELS = {"zuko_maf": "maf", "made": "maf"} | dict.fromkeys(_SPLINES, "nsf")
 _KEYWORDS = "hidden_features num_transforms num_bins z_score_theta z_score_x embedding_net"
 
 
-def posterior_nn(model: Any = "nsf", **options: Any) -> estimators.EstimatorSpec:
+def posterior_nn(model: Any = "nsf", **options: Any) -> EstimatorSpec:
     if model in ("linear", "zuko_ncsf") or options.get("num_components") == 1:
         refuse("linear, Gaussian or circular Estimator")
-    given = take({k: v for k, v in options.items() if type(v) is not nn.Identity}, _KEYWORDS)
+    if model in ("transformer", "ada_mlp"):
+        substitute(model)
+    given = take({k: v for k, v in options.items() if not isinstance(v, nn.Identity)}, _KEYWORDS)
     given = {k: "auto" if v == "transform_to_unconstrained" else v for k, v in given.items()}
     if isinstance(getattr(given.get("embedding_net"), "trial_net", None), FCEmbedding):
         given["embedding_net"] = "set"  # the same kind of network, which knows NaN for padding
@@ -27,7 +32,7 @@ def posterior_nn(model: Any = "nsf", **options: Any) -> estimators.EstimatorSpec
         flow = getattr(import_module("zuko.flows"), model.removeprefix("zuko_").upper())
         layers, width = given.pop("num_transforms", 5), given.pop("hidden_features", 50)
         model = partial(flow, transforms=layers, hidden_features=[width] * 2)
-    return estimators.posterior_nn(model, **given)
+    return our_nn(model, **given)
 
 
 def likelihood_nn(model: str, embedding_net: Any = None, **options: Any) -> Any:
@@ -38,22 +43,74 @@ def classifier_nn(model: str, embedding_net_x: Any = None, **options: Any) -> An
     return posterior_nn(model, embedding_net=embedding_net_x, **options)
 
 
-def _for_method(model: str, options: dict[str, Any], method: str) -> estimators.EstimatorSpec:
-    """Which of theta and x is a config's input, and which its condition, depends on the method."""
-    roles = ("z_score_x", "z_score_theta") if method == "nle" else ("z_score_theta", "z_score_x")
-    renamed = dict(zip(("z_score_input", "z_score_condition"), roles, strict=True))
-    describe: Any = {"nle": likelihood_nn, "nre": classifier_nn}.get(method, posterior_nn)
-    return describe(model, **{renamed.get(name, name): value for name, value in options.items()})
+@dataclass(init=False)
+class Config:
+    """A model and its keywords. ``dataclasses.replace`` changes any of them."""
+
+    model: str
+    options: dict[str, Any]
+
+    def __init__(self, model: str, options: Any = (), **changes: Any) -> None:
+        self.model, self.options = model, dict(options, **changes)
+
+    def spec(self, method: str) -> EstimatorSpec:
+        """Which of theta and x is the input, and which the condition, depends on the method."""
+        roles = ("z_score_theta", "z_score_x")[:: -1 if method == "nle" else 1]
+        renamed = dict(zip(("z_score_input", "z_score_condition"), roles, strict=True))
+        options = {renamed.get(name, name): value for name, value in self.options.items()}
+        inner = options.pop("continuous", None) or options.pop("net", None)
+        if isinstance(inner, Config):
+            return Config(inner.model, inner.options, **options).spec(method)
+        if inner is not None:
+            refuse("VectorFieldNet")
+        describe: Any = {"nle": likelihood_nn, "nre": classifier_nn}.get(method, posterior_nn)
+        return describe(self.model, **options)
+
+    def build(self, batch_input: Tensor, batch_condition: Tensor) -> Any:
+        estimator = self.spec("npe")(batch_input, batch_condition)
+        estimator.input_shape = batch_input.shape[1:]
+        estimator.condition_shape = batch_condition.shape[1:]
+        return estimator
 
 
-def _config(model: str, continuous: Any = None, **options: Any) -> Any:
-    return continuous or partial(_for_method, model, options)
+NSFConfig = ZukoNSFConfig = MAFRQSConfig = MixedConfig = MarginalNSFConfig = partial(Config, "nsf")
+MAFConfig = ZukoMAFConfig = MADEConfig = MarginalMAFConfig = partial(Config, "maf")
+MDNConfig = partial(Config, "mdn")
+ResNetClassifierConfig = MLPClassifierConfig = MLPConfig = partial(Config, "mlp")
+FlowMatchingConfig = VEScoreConfig = VPScoreConfig = SubVPScoreConfig = MLPConfig
+TransformerConfig, AdaMLPConfig = partial(Config, "transformer"), partial(Config, "ada_mlp")
 
 
-NSFConfig = ZukoNSFConfig = MAFRQSConfig = MixedConfig = partial(_config, "nsf")
-MAFConfig = ZukoMAFConfig = MADEConfig = partial(_config, "maf")
-MDNConfig = partial(_config, "mdn")
-ResNetClassifierConfig = MLPClassifierConfig = partial(_config, "resnet")
+class ConditionalDensityEstimator(nn.Module):
+    def __init__(self, net: nn.Module, input_shape: Any, condition_shape: Any) -> None:
+        super().__init__()
+        self.net, self.input_shape, self.condition_shape = net, input_shape, condition_shape
+
+
+class _Built(nn.Module):
+    """What a builder of sbi's makes of standardised vectors, with the interface of nflows."""
+
+    def __init__(self, builder: Any, of_x: bool, features: int, context: int) -> None:
+        super().__init__()
+        batches = torch.randn(1000, features), torch.randn(1000, context)
+        self.density: Any = builder(*batches[:: -1 if of_x else 1])  # theta comes first
+
+    def log_prob(self, inputs: Tensor, context: Tensor) -> Tensor:
+        return self.density.log_prob(inputs[None], context)[0]
+
+    def sample(self, count: int, context: Tensor) -> Tensor:
+        return self.density.sample(torch.Size([count]), context).transpose(0, 1)
+
+
+def as_spec(network: Any, method: str) -> Any:
+    """Whatever a trainer of sbi's takes as its network, in the form that ours takes."""
+    if isinstance(network, str | Config):
+        return (Config(network) if isinstance(network, str) else network).spec(method)
+    if isinstance(network, EstimatorSpec | nn.Module):
+        return network
+    warn("Your builder's network gets theta and x as flat vectors, unbounded and standardised.")
+    model = partial(_Built, network, method == "nle")
+    return our_nn(model, z_score_theta="structured", embedding_net="none")
 
 
 class FCEmbedding(nn.Sequential):

@@ -2,8 +2,7 @@
 
 import math
 import pickle
-import subprocess
-import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ from sbitool.sbi.neural_nets.embedding_nets import (
 from torch import distributions as td
 
 import sbitool
-from sbitool.sbi import analysis, diagnostics, inference, neural_nets, utils
+from sbitool.sbi import analysis, diagnostics, inference, neural_nets, simulators, utils
 from tests import toy
 from tests.priors import zoo
 
@@ -68,12 +67,9 @@ def close_figures():
 
 
 def test_module_paths_import_and_nothing_else_imports_the_layer():
-    code = (
-        "import sbitool.sbi.utils.torchutils as t;"
-        "from sbitool.sbi.inference.posteriors.mcmc_posterior import MCMCPosterior;"
-        "import sbitool; assert sbitool.sbi.utils.torchutils.BoxUniform is t.BoxUniform"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    for path, name in ("utils.torchutils", "BoxUniform"), ("inference.posteriors", "VIPosterior"):
+        assert hasattr(import_module(f"sbitool.sbi.{path}"), name)
+    assert sbitool.sbi.utils.torchutils.BoxUniform is utils.BoxUniform
     package = Path(sbitool.__file__).parent
     others = [path for path in package.rglob("*.py") if path.parent != package / "sbi"]
     assert not [path for path in others if ".sbi import" in path.read_text(encoding="utf-8")]
@@ -252,16 +248,117 @@ def test_figures_take_sbis_keywords():
     assert axes[0, 0].lines[0].get_ydata()[2] == pytest.approx(math.exp(-0.5))
 
 
+def test_labelled_samples_and_the_plot_of_a_local_test():
+    draws = analysis.LabeledSamples(torch.randn(40, 2), "first", ["a", "b"], [[-9, 9]])
+    figure, axes = analysis.pairplot([draws], fig_kwargs=analysis.FigOptions(legend=True))
+    assert axes[1, 1].get_xlabel() == "b" and axes[0, 1].get_xlim() == (-9, 9)
+    assert [text.get_text() for text in figure.legends[0].texts] == ["first"]
+    panel = analysis.pp_plot_lc2st([np.array([[0.1, 0.3, 0.9, 0.9]])], np.full((5, 4), 0.5), 0.05)
+    assert np.interp([0.2, 0.5, 1], *panel.lines[0].get_data()).tolist() == [0.25, 0.5, 1]
+
+
+def test_conditional_correlations_and_divergences_of_gaussians():
+    precision = torch.tensor([[2.0, 1, 0], [1, 2, -0.5], [0, -0.5, 2]])
+    density = td.MultivariateNormal(torch.zeros(3), precision_matrix=precision)
+    found = analysis.conditional_corrcoeff(density, [[-4, 4]] * 3, torch.zeros(2, 3))
+    torch.testing.assert_close(found, 2 * torch.eye(3) - precision / 2, atol=1e-3, rtol=0)
+    other = td.MultivariateNormal(torch.ones(3), torch.eye(3))
+    value, error = diagnostics.kl_divergence_mc(density, other)
+    assert abs(value - td.kl_divergence(density, other)) < 4 * error < 0.3
+
+
+def test_the_linear_gaussian_model():
+    shift, cov = torch.ones(2), torch.eye(2) / 4
+    x = simulators.linear_gaussian(torch.zeros(1000, 3), shift, cov, num_discarded_dims=1)
+    assert_exact(x, sd=0.5, mean=shift)
+    exact = simulators.true_posterior_linear_gaussian_mvn_prior(x[:3], shift, cov, 0 * shift, cov)
+    torch.testing.assert_close(exact.mean, (x[:3] - 1).sum(0) / 4)
+    torch.testing.assert_close(exact.covariance_matrix, cov / 4)
+
+
+def test_a_conditional_potential_and_its_chains(npe):
+    potential, transform = inference.posterior_estimator_based_potential(npe[1], PRIOR)
+    cut = analysis.conditional_potential(potential, transform, PRIOR, OBSERVED, [1])
+    posterior = inference.MCMCPosterior(cut[0], cut[2], cut[1], **FEW_CHAINS)
+    draws = posterior.sample((200,), x=OBSERVED)
+    assert draws.shape == (200, 1) and draws.mean() == pytest.approx(-1, abs=0.04)
+    chains = cut[1].inv(posterior.posterior_sampler.get_samples(group_by_chain=True))
+    assert chains.shape[::2] == (20, 1) and chains.mean() == pytest.approx(-1, abs=0.04)
+
+
+def test_a_likelihood_serves_pyro_and_trials_with_their_own_conditions(nle):
+    peak = pytest.approx(-math.log(math.tau * 0.01), abs=0.3)
+    assert utils.to_pyro_distribution(nle[1], OBSERVED[None]).log_prob(OBSERVED).tolist() == [peak]
+    trials = torch.tensor([[0.5, -1], [0.5, 0], [0.5, 1]])
+    whole = inference.LikelihoodBasedPotential(nle[1], PRIOR)
+    heights = whole.condition_on_theta(trials[:, 1:], [0])(torch.tensor([[0.5], [0.6]]), trials)
+    assert heights[0] - heights[1] == pytest.approx(1.5, abs=0.6)
+
+
+def test_a_restricted_prior_leaves_out_where_the_simulator_fails():
+    theta = PRIOR.sample((400,))
+    estimator = utils.RestrictionEstimator(PRIOR)
+    estimator.append_simulations(theta, theta.where(theta[:, :1] > 0, torch.nan)).train()
+    restricted = estimator.restrict_prior()
+    assert -0.2 < restricted.sample((500,))[:, 0].min() < 0.1
+    heights = restricted.log_prob(torch.tensor([[1.0, 0], [-1, 0]])).exp()
+    assert heights.tolist() == pytest.approx([1 / 8, 0], abs=0.01)
+
+
+def test_a_builder_of_ones_own_and_a_config_that_is_replaced():
+    class Linear(neural_nets.estimators.ConditionalDensityEstimator):
+        def __init__(self, theta, x):
+            super().__init__(torch.nn.Linear(x.shape[1], 4), theta.shape[1:], x.shape[1:])
+
+        def normal(self, condition):
+            mean, log_sd = self.net(condition).chunk(2, -1)
+            return td.Normal(mean, log_sd.exp())
+
+        def log_prob(self, input, condition):
+            return self.normal(condition).log_prob(input).sum(-1)
+
+        def sample(self, sample_shape, condition):
+            return self.normal(condition).sample(sample_shape)
+
+    with pytest.warns(sbitool.SbiWarning, match="standardised"):
+        trainer = inference.NPE(PRIOR, Linear)
+    toy.briefly(trainer.append_simulations(*toy.pairs(100)))
+    assert trainer.build_posterior().sample((5,), OBSERVED).shape == (5, 2)
+    config = replace(neural_nets.MAFConfig(num_transforms=2), hidden_features=7)
+    built = config.build(*toy.pairs(50))
+    assert (built.spec.num_transforms, built.spec.hidden_features) == (2, 7)
+
+
+def test_a_marginal_density():
+    estimator = inference.MarginalTrainer().append_samples(toy.simulator(OBSERVED.repeat(500, 1)))
+    assert_exact(estimator.train(max_num_epochs=3).sample((1000,)))
+
+
+def test_another_way_to_the_same_posterior_is_announced(nle):
+    with pytest.warns(sbitool.SbiWarning, match="NPSE.*FMPE"):
+        assert inference.NPSE(PRIOR, vf_estimator=neural_nets.VEScoreConfig()).method == "fmpe"
+    with pytest.warns(sbitool.SbiWarning, match="TransformerEmbedding.*chooses"):
+        network = neural_nets.embedding_nets.TransformerEmbedding(num_attention_heads=2)
+    assert neural_nets.posterior_nn(embedding_net=network).embedding_net is None
+    with pytest.warns(sbitool.SbiWarning, match="VIPosterior.*MCMC"):
+        posterior = nle[0].build_posterior(prior=PRIOR, sample_with="vi", **FEW_CHAINS)
+    assert_exact(posterior.train(x=OBSERVED, n_particles=64).sample((1000,)))
+    with pytest.raises(NotImplementedError, match="reweight"):
+        posterior.sample((5,), guidance_method="prior_guide")
+    with pytest.raises(NotImplementedError, match="not normalised"):
+        diagnostics.kl_divergence_mc(posterior, PRIOR)
+
+
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda: inference.NPSE(PRIOR), "FMPE"),
+        (lambda: inference.Simformer(), "FMPE"),
         (lambda: inference.SMCABC(toy.simulator, PRIOR), "sbitool.infer"),
-        (lambda: import_module("sbitool.sbi.inference.posteriors").VIPosterior(), "mcmc"),
-        (lambda: inference.NLE(PRIOR).build_posterior(sample_with="vi"), "mcmc"),
+        (lambda: import_module("sbitool.sbi.analysis.plot").ActiveSubspace(), "conditional_corr"),
+        (lambda: inference.FMPE(PRIOR, neural_nets.VPScoreConfig(net=FCEmbedding(2))), "its own"),
+        (lambda: inference.likelihood_estimator_based_potential(FCEmbedding(2), PRIOR), "NLE or"),
         (lambda: inference.NPE(PRIOR).train(calibration_kernel=abs), "leaving out"),
         (lambda: neural_nets.likelihood_nn("maf", embedding_net=FCEmbedding(2)), "of x"),
-        (lambda: neural_nets.embedding_nets.TransformerEmbedding(), "'sequence'"),
         (lambda: utils.c2st(torch.rand(20, 1), torch.rand(20, 1), metric="roc_auc"), "defaults"),
     ],
 )

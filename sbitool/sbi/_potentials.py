@@ -1,0 +1,92 @@
+"""sbi's potentials: unnormalised log-posteriors that are bound to an observation."""
+
+import copy
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..inference.building import build_posterior
+from ..posteriors import Posterior
+from ..priors import as_prior
+from ._lacking import refuse, take
+from .utils import BoxUniform, mcmc_transform, native
+
+
+def resolve_track_gradients(track_gradients: bool | None) -> bool:
+    return torch.is_grad_enabled() if track_gradients is None else track_gradients
+
+
+class BasePotential:
+    def __init__(self, prior: Any, x_o: Any = None, device: Any = "cpu") -> None:
+        self.prior, self.x_o, self.device = prior, x_o, device
+
+    def bind(self, x_o: Any) -> Self:
+        bound = copy.copy(self)
+        bound.x_o = x_o
+        return bound
+
+
+class EstimatorPotential(BasePotential):
+    def __init__(self, estimator: Any, prior: Any, x_o: Any = None) -> None:
+        if not isinstance(estimator, Posterior):
+            estimator = build_posterior(estimator, prior and as_prior(native(prior)))
+        self.native = estimator
+        super().__init__(prior, x_o, estimator.device)
+
+    def observed(self, x: Any) -> dict[str, Any]:
+        """Several rows are trials, except for NPE, where sbi refuses them."""
+        several = len(self.native.observations(x, single=False)) > 1
+        return {"trials" if several and self.native.estimator.kind != "npe" else "x": x}
+
+    def __call__(self, theta: Tensor, track_gradients: bool = True) -> Tensor:
+        return self.native.log_prob(theta, **self.observed(self.x_o))
+
+
+class LikelihoodBasedPotential(EstimatorPotential):
+    def __init__(self, estimator: Any, prior: Any, x_o: Any = None) -> None:
+        if getattr(estimator, "prior_power", 1):  # which of its two inputs is x cannot be told
+            refuse("likelihood trained by hand")
+        super().__init__(estimator, prior, x_o)
+
+    def condition_on_theta(
+        self, local_theta: Tensor, dims_global_theta: list[int], prior: Any = None
+    ) -> Any:
+        """The potential of some columns of theta, where each trial has its own of the others."""
+        dim = len(self.native.names)
+        local = [column for column in range(dim) if column not in dims_global_theta]
+        apart = isinstance(self.prior, BoxUniform) or len(getattr(self.prior, "dists", ())) == dim
+        if prior is None and not apart:
+            raise ValueError("The parameters may be dependent. Pass the global ones' prior=.")
+
+        def potential(theta: Tensor, x_o: Tensor) -> Tensor:
+            whole = theta.new_empty(len(theta), len(local_theta), dim)
+            whole[..., dims_global_theta], whole[..., local] = theta[:, None], local_theta
+            log_prior = prior.log_prob(theta) if prior else self.prior.log_prob(whole[:, 0])
+            return self.native.likelihood(whole).log_prob(x_o).sum(1) + log_prior
+
+        return potential
+
+
+def based_potential(kind: type, *arguments: Any, **options: Any) -> tuple[EstimatorPotential, Any]:
+    estimators = [options.pop(name) for name in list(options) if name.endswith("_estimator")]
+    potential = kind(*estimators, *arguments, **take(options, "prior x_o"))
+    return potential, mcmc_transform(potential.native.prior)
+
+
+PosteriorBasedPotential, RatioBasedPotential = EstimatorPotential, LikelihoodBasedPotential
+posterior_estimator_based_potential = partial(based_potential, PosteriorBasedPotential)
+likelihood_estimator_based_potential = partial(based_potential, LikelihoodBasedPotential)
+ratio_estimator_based_potential = likelihood_estimator_based_potential
+
+
+def conditional_potential(
+    potential_fn: Any, theta_transform: Any, prior: Any, condition: Tensor, dims_to_sample: Any
+) -> tuple[EstimatorPotential, Any, Any]:
+    if not hasattr(potential_fn, "native") or [*dims_to_sample] != sorted(dims_to_sample):
+        refuse("conditional of your own potential, or in another order")
+    fixed = {j: value for j, value in enumerate(condition.flatten()) if j not in dims_to_sample}
+    cut = potential_fn.native.condition(fixed)
+    potential = EstimatorPotential(cut, cut.prior, potential_fn.x_o)
+    return potential, mcmc_transform(cut.prior), cut.prior
