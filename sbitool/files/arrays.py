@@ -1,30 +1,29 @@
 """Binary formats, each through its library. Nothing is unpickled but plain tensors."""
 
-from __future__ import annotations
-
 import gzip
 import math
+import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from .table import INDEX_NAME, LABELS, Column
+from .table import LABELS, Column
 
 MAX_ARRAY_BYTES = 16 * 2**30
-# An array, a table's columns, or the bytes of a text table.
-Content = np.ndarray | list[Column] | bytes
+Content = np.ndarray | list[Column] | bytes | Path  # an array, a table's columns, or a text table
 # A file's contents by key, each read only when it is called. The key "" needs no naming.
 Contents = dict[str, Callable[[], Content]]
 _PACKING = {"scale_factor", "add_offset", "_FillValue", "missing_value"}
 _NEVER_WRITTEN = 9.969209968386869e36  # netCDF's fill value where a variable names none
 
 
-def check_size(shape: Sequence[int], itemsize: int, stored: int | None = None) -> None:
+def check_size(shape: Sequence[int], itemsize: int, stored: float = math.inf) -> None:
     """Refuse an array by its header, before any memory is set aside for it."""
     import psutil
 
@@ -34,7 +33,7 @@ def check_size(shape: Sequence[int], itemsize: int, stored: int | None = None) -
     claim = f"it claims an array of shape {tuple(shape)}, which is {claimed:,} bytes"
     if claimed > limit:
         raise ValueError(f"{claim}; the limit is {limit / 2**30:.1f} GiB. Use a store for more.")
-    if stored is not None and math.prod(shape) * itemsize > stored:
+    if math.prod(shape) * itemsize > stored:
         raise ValueError(f"{claim}, but holds {stored:,}. It is cut short: copy or write it again.")
 
 
@@ -64,11 +63,9 @@ def open_npy(path: Path) -> Iterator[Contents]:
 
 
 def open_npz(path: Path) -> Iterator[Contents]:
-    with zipfile.ZipFile(path) as archive:
-        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        yield {
-            k: partial(_read_npy, partial(archive.open, m), m.file_size) for k, m in members.items()
-        }
+    with zipfile.ZipFile(path) as npz:
+        members = {member.filename.removesuffix(".npy"): member for member in npz.infolist()}
+        yield {k: partial(_read_npy, partial(npz.open, m), m.file_size) for k, m in members.items()}
 
 
 def open_torch(path: Path) -> Iterator[Contents]:
@@ -105,11 +102,8 @@ def _is_written(dataset: Any) -> bool:
     """HDF5 gives zeros for what was never written, and for a source that is missing."""
     import h5py
 
-    if dataset.chunks:
-        counts = (-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
-        return dataset.id.get_num_chunks() >= math.prod(counts)
     if not dataset.is_virtual:
-        return dataset.id.get_storage_size() >= dataset.nbytes
+        return not dataset.size or dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
     own, mapped = Path(dataset.file.filename), 0
     for space, name, key, _ in dataset.virtual_sources():
         if not (path := own if name == "." else own.parent / name).is_file():
@@ -167,19 +161,17 @@ def _columns_of(frame: Any) -> list[Column]:
     """A DataFrame's columns, after those of its index."""
     from pandas.api.types import infer_dtype
 
-    levels = [frame.index.get_level_values(level) for level in range(frame.index.nlevels)]
     counted = frame.index.names == [None] and np.array_equal(frame.index, range(len(frame)))
-    index = [Column.of(str(level.name or ""), level) for level in levels if not counted]
-    columns = []
+    index = enumerate([] if counted else frame.index.names)
+    columns = [
+        Column(str(name or ""), frame.index.get_level_values(i), LABELS) for i, name in index
+    ]
     for name, values in frame.items():
         array = values.to_numpy()  # with gaps, or as decimals, numbers come as objects
         numbers = array.dtype == object and infer_dtype(values) in ("decimal", "boolean")
-        columns.append(
-            Column.of(str(name), values.to_numpy(float, na_value=np.nan) if numbers else array)
-        )
-    for column in index + [c for c in columns if INDEX_NAME.fullmatch(c.name) and c.is_whole()]:
-        column.unfit = column.unfit or LABELS
-    return index + columns
+        column = Column(str(name), values.to_numpy(float, na_value=np.nan) if numbers else array)
+        columns.append(replace(column, unfit=LABELS) if column.is_index() else column)
+    return columns
 
 
 def open_parquet(path: Path) -> Iterator[Contents]:
@@ -211,12 +203,9 @@ def open_excel(path: Path) -> Iterator[Contents]:
 
 
 def open_gzip(path: Path) -> Iterator[Contents]:
-    blocks = []
     with gzip.open(path) as file:
-        while block := file.read(2**24):
-            blocks.append(block)
-            check_size([len(blocks)], 2**24)
-    yield {"": partial(b"".join, blocks)}
+        check_size([file.seek(0, os.SEEK_END)], 1)
+    yield {"": partial(gzip.decompress, path.read_bytes())}
 
 
 OPENERS = {

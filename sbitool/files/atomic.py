@@ -1,22 +1,29 @@
 """Writes that happen whole or leave the old file as it was, and one writer at a time."""
 
-from __future__ import annotations
-
 import errno
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 # How network and cluster file systems say that they lack an operation.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+Source = str | os.PathLike[str]
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.ENOSYS) not in _UNSUPPORTED:
+            raise
+
+
+def write_atomically(path: Source, data: bytes | str) -> None:
     """Write ``data`` (text as UTF-8) beside ``path``, flush it, and rename it into place."""
-    target = Path(path).resolve()
-    if target.is_dir():
+    if (target := Path(path).resolve()).is_dir():
         raise ValueError(f"{path} is a folder; expected the name of a file.")
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
@@ -24,7 +31,8 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
         with draft.open("wb") as file:
             file.write(data.encode() if isinstance(data, str) else data)
             file.flush()
-            _sync(file.fileno())
+            with _where_supported():
+                os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -32,21 +40,10 @@ def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Put the folder's renames on disk, before anything that relies on them."""
-    if os.name != "posix":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync(descriptor: int) -> None:
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
+    if os.name == "posix":
+        with ExitStack() as stack, _where_supported():
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            os.fsync(descriptor)
 
 
 @contextmanager
@@ -56,23 +53,17 @@ def locked(path: Path, busy: str) -> Iterator[None]:
     The system lifts the lock when its process dies. On a file system without locks, the lock is
     the existence of a file whose name begins with ``path``'s, and a killed process leaves that.
     """
-    import filelock
+    from filelock import FileLock, SoftFileLock, Timeout
 
-    lock: filelock.BaseFileLock = filelock.FileLock(path, timeout=0)
+    held = None
     try:
-        try:
-            lock.acquire()
-        except (OSError, NotImplementedError) as error:
-            if getattr(error, "errno", errno.ENOSYS) not in _UNSUPPORTED:
-                raise
-            lock = filelock.SoftFileLock(f"{path}.held", timeout=0)
-            lock.acquire()
-    except filelock.Timeout:
+        with _where_supported():
+            held = FileLock(path).acquire(timeout=0)
+        held = held or SoftFileLock(f"{path}.held").acquire(timeout=0)
+    except Timeout as error:
         raise ValueError(
             f"{busy} If you are sure that none is running, a killed job has left its lock on a "
-            f"file system without flock: remove {lock.lock_file}"
+            f"file system without flock: remove {error.lock_file}"
         ) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()

@@ -1,7 +1,5 @@
 """The spellings of numbers that programs and people use."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

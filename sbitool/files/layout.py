@@ -1,8 +1,7 @@
 """How a text table is laid out: its separator, decimal mark and header, from its first lines."""
 
-from __future__ import annotations
-
 import csv
+import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, takewhile
@@ -58,10 +57,10 @@ def split_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
         yield Row(line, [cell.strip() for cell in cells], bool(comment), text.startswith(" "))
 
 
-def find_layout(lines: Iterator[str], wanted: Sequence[str], size: int | None) -> Layout:
+def find_layout(head: bytes, wanted: Sequence[str], size: int | None) -> Layout:
     """``wanted`` are the expected column names and ``size`` their number, where known."""
     top, sample = [], []
-    for line in lines:
+    for line in (lines := io.TextIOWrapper(io.BytesIO(head), "utf-8-sig", "replace")):
         top.append(line)
         sample += [line.rstrip("\n")] if re.search(r"\d", line) and not _COMMENT.match(line) else []
         if len(sample) > 200 or (len(sample) > 5 and len(sample) * len(line) > 100_000):
@@ -142,19 +141,23 @@ def _find_header(
 ) -> tuple[list[str] | None, int]:
     """The column names, and where the numbers begin. ``rows[start]`` first looks like numbers."""
     above, first, below = rows[:start], rows[start].cells, rows[start + 1 :]
-    numbered, candidates = _numbered_names(above, len(first)), []
+    numbered, candidates = _numbered_names(above, len(first), wanted), []
     for i, row in enumerate(above):
-        if names := row.comment and numbered or _as_header(row, rows[start:], columns):
+        listing = numbered and row.comment and _NUMBERED_NAME.match(" ".join(row.cells))
+        if names := numbered if listing else _as_header(row, rows[start:], columns):
             known = len({*map(without_unit, names)} & {*map(without_unit, wanted)})
             distinct = len(set(names)) == len(names)  # unlike most rows of units
             candidates.append((known, not row.comment, distinct, i, names))
     known, plain, _, position, header = max(candidates, default=(0, False, False, -1, None))
-    if not plain and below and _heads_an_index(first, below):
+    # After the heading of an index, numbers such as wavelengths are names.
+    heading = INDEX_NAME.fullmatch(first[0]) or first[0].lower() == "name"
+    labelled = _has_index(below) or not any(is_number(row.cells[0]) for row in below)
+    if not plain and heading and labelled and any(row.cells[0] for row in below):
         return first, start + 1
     if not known:
         _refuse_passing_over(above, len(first), wanted)
     # pandas heads unnamed columns with 0,1,2. Among a few counts that is a row like any other.
-    if not header and below and first == [str(j) for j in range(len(first))]:
+    if header in (None, numbered) and below and first == [str(j) for j in range(len(first))]:
         counts = len(first) < 5 and any(cell.isdigit() for row in below for cell in row.cells)
         if not counts and (len(first), size) != (1, len(below) + 1):
             return first, start + 1
@@ -196,24 +199,18 @@ def _as_header(row: Row, body: list[Row], columns: list[int]) -> list[str] | Non
     return None if numbers or len(named) < len(columns) - 1 else cells
 
 
-def _numbered_names(above: list[Row], width: int) -> list[str] | None:
-    """The names in comments such as ``# 1 mass`` and ``# 2 rate``, which SExtractor writes."""
+def _numbered_names(above: list[Row], width: int, wanted: list[str]) -> list[str] | None:
+    """The names in comments such as SExtractor's ``# 1 mass``. Numbered notes have none wanted."""
     matches = [_NUMBERED_NAME.match(" ".join(row.cells)) for row in above if row.comment]
     names = {int(match[1]): match[2] for match in matches if match}
     whole = sorted(names) in ([*range(width)], [*range(1, width + 1)])
-    return [names[j] for j in sorted(names)] if whole and len(names) > 1 else None
+    meant = not wanted or any(without_unit(name) in wanted for name in names.values())
+    return [names[j] for j in sorted(names)] if whole and meant and len(names) > 1 else None
 
 
 def _has_index(rows: list[Row]) -> bool:
     labels = [row.cells[0] for row in rows if not row.comment]
     return all(label.isdigit() for label in labels) and len(set(labels)) == len(labels)
-
-
-def _heads_an_index(cells: list[str], below: list[Row]) -> bool:
-    """Whether ``cells`` names its columns by numbers, such as wavelengths, after an index."""
-    labelled = _has_index(below) or not any(is_number(row.cells[0]) for row in below)
-    heading = INDEX_NAME.fullmatch(cells[0]) or cells[0].lower() == "name"
-    return bool(heading and labelled and any(row.cells[0] for row in below))
 
 
 def _refuse_passing_over(above: list[Row], width: int, wanted: list[str]) -> None:

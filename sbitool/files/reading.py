@@ -1,8 +1,5 @@
 """The numbers in a file of any format. Imports torch only to read a ``.pt`` file."""
 
-from __future__ import annotations
-
-import os
 import re
 from collections.abc import Sequence
 from contextlib import contextmanager
@@ -12,11 +9,11 @@ import numpy as np
 
 from .._messages import listed
 from .arrays import OPENERS, Content, Contents, check_size
+from .atomic import Source
 from .table import Column, Table, did_you_mean, find_columns, fold, select
 from .text import read_text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".tab", ".out")
-Source = str | os.PathLike[str]
 
 
 def split_source(source: Source) -> tuple[Path, str | None]:
@@ -57,7 +54,7 @@ def read_table(
     check_file(path)
     suffix, wanted = path.suffix.lower(), columns or ()
     try:
-        content: Content | Path = path
+        content: Content = path
         if suffix in OPENERS:
             with contextmanager(OPENERS[suffix])(path) as contents:
                 content = _choose(contents, named_key, key, wanted)
@@ -92,11 +89,8 @@ def _choose(
         return contents["" if "" in contents else keys[0]]()
     if wanted and {*map(fold, wanted)} <= {*map(fold, keys)}:
         parts = {keys[j]: contents[keys[j]]() for j in find_columns(keys, wanted)}
-        lists = [
-            p if isinstance(p, list) else [Column.of(k, np.ravel(p))] for k, p in parts.items()
-        ]
-        labels = [column for column in lists[0] if column.unfit]
-        return labels + [column for columns in lists for column in columns if not column.unfit]
+        lists = (p if isinstance(p, list) else [Column(k, np.ravel(p))] for k, p in parts.items())
+        return [*{column.name: column for columns in lists for column in columns}.values()]
     if usual in keys:
         return contents[usual]()
     if not keys:
@@ -109,7 +103,7 @@ def _as_table(array: np.ndarray, wanted: Sequence[str]) -> Table:
     if array.size == 0:
         raise ValueError(f"it holds an empty array, of shape {array.shape}.")
     if array.dtype.names:
-        return select([Column.of(name, array[name]) for name in array.dtype.names], wanted)
+        return select([Column(name, array[name]) for name in array.dtype.names], wanted)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"it holds values of type {array.dtype}; expected real numbers.")
     return Table(array)

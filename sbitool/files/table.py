@@ -1,12 +1,11 @@
 """What every reader returns, and how its columns are chosen."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -24,14 +23,17 @@ class Column:
     values: Any  # text stays in pandas' own form, which is far quicker than Python's strings
     unfit: str = ""  # why it is no data, if it is none
 
-    @classmethod
-    def of(cls, name: str, values: Any) -> Column:
-        if values.dtype.kind in "biuf" and values.ndim == 1:
-            return cls(name, np.asarray(values))
-        return cls(name, getattr(values, "array", values), TEXT)
+    def __post_init__(self) -> None:
+        if self.values.dtype.kind in "biuf" and self.values.ndim == 1:
+            self.values = np.asarray(self.values)
+        else:
+            self.values, self.unfit = getattr(self.values, "array", self.values), TEXT
 
     def is_whole(self) -> bool:
         return self.unfit != TEXT and bool((self.values % 1 == 0).all())
+
+    def is_index(self) -> bool:
+        return bool(INDEX_NAME.fullmatch(self.name)) and self.is_whole()
 
     def counts_rows(self) -> bool:
         steps = np.diff(self.values.astype(float))
@@ -97,16 +99,12 @@ def select(columns: list[Column], wanted: Sequence[str], gaps: Sequence[int] = (
     if not used or any(column.unfit == TEXT for column in used):
         text = listed(column.name for column in used or columns if column.unfit)
         raise ValueError(f"it holds no column of numbers, or not one number per row, in {text}.")
-    kind = np.result_type(*{column.values.dtype for column in used})
+    kind, names = np.result_type(*{c.values.dtype for c in used}), [c.name for c in used]
     # NumPy would ask for huge pages, which can take longer to get than the file takes to parse.
-    memory = bytearray(kind.itemsize * len(used) * len(used[0].values))
-    values = np.stack(
-        [c.values for c in used], out=np.frombuffer(memory, kind).reshape(len(used), -1)
-    )
-    names = [column.name for column in used]
-    named = any(names) and names != [str(j) for j in range(len(names))]
-    taken = set(used)
+    values = np.frombuffer(bytearray(kind.itemsize * len(used) * len(used[0].values)), kind)
+    values = np.stack([column.values for column in used], out=values.reshape(len(used), -1))
+    named, taken = any(names) and names != [str(j) for j in range(len(names))], set(used)
     skipped = [column for column in columns if column not in taken]
-    leading = columns[: columns.index(fit[0])] if fit else columns
+    leading = takewhile(lambda column: column.unfit, columns)
     labels = next((column for column in leading if column.unfit != EMPTY), None)
     return Table(values.T, names if named else None, used, skipped, labels, gaps)

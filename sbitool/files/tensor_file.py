@@ -1,10 +1,7 @@
 """Tensors and a JSON description in one safetensors file, with a version and a checksum."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,34 +9,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
-from .atomic import write_atomically
+from .atomic import Source, write_atomically
 
+Tensors = Mapping[str, Tensor]
 _PICKLE = re.compile(rb"(?s)PK\x03\x04.{,300}data\.pkl|\x80[\x02-\x05](?!.\x00{5})")
 
 
-def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
+def checksum(tensors: Tensors, text: str = "") -> str:
     """SHA-256 of ``text``, then of each tensor's name, dtype, shape and bytes, by name."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         if tensor.numel():
-            digest.update(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def write_tensor_file(
-    path: str | os.PathLike[str],
-    kind: str,
-    version: int,
-    description: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
+    path: Source, kind: str, version: int, description: Mapping[str, Any], tensors: Tensors
 ) -> None:
-    from safetensors.torch import save
-
     # Cloned, because safetensors refuses tensors that share memory, such as tied weights.
     copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
     text = json.dumps(description)
@@ -52,16 +44,12 @@ def write_tensor_file(
     write_atomically(path, save(copies, metadata))
 
 
-def read_tensor_file(
-    path: str | os.PathLike[str], kind: str, newest: int
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_tensor_file(path: Source, kind: str, newest: int) -> tuple[Any, dict[str, Tensor]]:
     """The description and the tensors, or a ``ValueError`` that says what is wrong."""
-    from safetensors import SafetensorError, safe_open
-
     if not Path(path).exists():
         raise FileNotFoundError(f"There is no {kind} file at {path}.")
     try:
-        with safe_open(os.fspath(path), "pt") as file:
+        with safe_open(Path(path), "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name).clone() for name in names}
     except (SafetensorError, OSError, RuntimeError) as error:

@@ -283,3 +283,13 @@ def test_a_label_stays_text(save):
 
 def test_a_key_picks_the_columns_of_a_text_file(save):
     assert read_table(f"{save(CLEAN)}:gain").values.ravel().tolist() == [-1234.5, 2.25, 7]
+
+
+def test_numbered_notes_are_no_header(save):
+    content = "# 1. Simulated on the cluster\n# 2. Failed runs were removed\n" + BODY
+    assert read_table(save(content), NAMES).values.tolist() == VALUES
+    assert read_table(save(content.replace(BODY, "# " + CLEAN))).names == NAMES
+
+
+def test_a_header_cell_of_two_lines_costs_no_row(save):
+    assert read_table(save('"rate\n[1/s]",gain\n' + BODY), NAMES).values.tolist() == VALUES
