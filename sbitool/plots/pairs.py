@@ -53,7 +53,8 @@ def pairplot(
         math: Read labels as Matplotlib's math text, in which ``$`` encloses a formula.
 
     Returns:
-        The figure, and a square of axes, one row per parameter shown. Its upper triangle is hidden.
+        The figure, and axes of shape ``(d, d)``, or with a row for each entry of ``subset``. Those
+        above the diagonal are hidden, as are those of parameters that are not shown.
     """
     given = _named_sets(samples)
     first = next(iter(given.values()))
@@ -113,9 +114,13 @@ def pairplot(
     figure.align_labels([*axes[-1], *axes[:, 0]])
     if len(sets) > 1 or isinstance(samples, Mapping):
         style.legend(figure, entries, math, loc="upper right")
-    if note:
-        figure.text(0.97, 0.85, note, ha="right", fontsize="large")
-    return figure, axes
+    if not note:
+        return figure, axes
+    figure.text(0.97, 0.85, note, ha="right", fontsize="large")
+    # The caller did not choose, and still finds each parameter under its own number.
+    every = np.full((dims[0], dims[0]), axes[0, -1])
+    every[np.ix_(chosen, chosen)] = axes
+    return figure, every
 
 
 def _choose(

@@ -32,8 +32,8 @@ def predictive_plot(
 ) -> tuple[Figure, Axes]:
     """The median and the 50% and 95% bands of simulated data, with the observation on top.
 
-    Without ``positions``, entries of very unlike sizes are taken for statistics in different
-    units, and each gets its own scale: a panel, or beyond 20 entries the width of its own band.
+    Without ``positions`` or a label, entries of very unlike sizes are taken for statistics in
+    different units. Each gets its own scale: a panel, or beyond 20 the width of its own band.
 
     Args:
         simulations: ``(n, *event)``: the simulator's output, usually at posterior draws.
@@ -55,16 +55,15 @@ def predictive_plot(
     places = np.arange(size) if positions is None else _entries(positions, "positions", size)
     values = None if observed is None else _entries(observed, "observed", size, columns)
 
-    if positions is None and _differ_in_units(table, named=columns is not None):
+    one_axis = positions is not None or (xlabel, ylabel) != ("entry of x", "value")
+    if not one_axis and _differ_in_units(table, named=columns is not None):
         if size <= _MOST_PANELS:
             names = columns or [f"{xlabel}: {index}" for index in range(size)]
             return _panel_per_statistic(table, values, names)
         low, median, high = np.quantile(table, [0.025, 0.5, 0.975], axis=0)
         unit = np.where(high > low, (high - low) / 2, 1.0)
-        table, values = (
-            (table - median) / unit,
-            None if values is None else (values - median) / unit,
-        )
+        table = (table - median) / unit
+        values = None if values is None else (values - median) / unit
         ylabel = "distance from the median, in half-widths of the 95% band"
 
     figure, axes = style.panels(1, 1, (6.0, 3.4))

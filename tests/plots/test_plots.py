@@ -79,11 +79,12 @@ def test_a_hundred_parameters_give_a_stated_subset():
     draws = torch.randn(40, 100)
     with pytest.warns(SbiWarning, match="first 10 of 100"):
         figure, axes = plots.pairplot(draws)
-    assert axes.shape == (10, 10) and "10 of 100" in figure.texts[0].get_text()
+    assert len(figure.axes) == 100 and "10 of 100" in figure.texts[0].get_text()
     draws[:, 90:] /= 10
     with pytest.warns(SbiWarning, match="narrowest"):
         axes = plots.pairplot(draws, prior=torch.distributions.Normal(torch.zeros(100), 1))[1]
-    assert axes[-1, 0].get_xlabel() == "theta_90"
+    assert axes.shape == (100, 100) and axes[99, 90].get_xlabel() == "theta_90"
+    assert not axes[5, 5].get_visible()
     axes = plots.pairplot(draws, subset=[7, "theta_95"])[1]
     assert [panel.get_xlabel() for panel in axes[1]] == ["theta_7", "theta_95"]
 
@@ -131,6 +132,7 @@ def test_statistics_in_different_units_each_get_their_own_scale():
     figure, first = plots.predictive_plot(table, [20, np.nan, 3e8])
     assert first is figure.axes[0] and [p.get_xlabel() for p in figure.axes] == list(table)
     assert 1e-3 < figure.axes[1].get_xlim()[0] < 2e-3 and figure.axes[2].get_xlim()[1] > 3e8
+    assert len(plots.predictive_plot(table, xlabel="day")[0].axes) == 1
     panel = plots.predictive_plot(noise * np.tile([1, 1e4], 15))[1]
     assert panel.get_ylim() == pytest.approx((-1.2, 1.2), abs=0.2)
     decay = plots.predictive_plot(noise * 0.5 ** np.arange(30))[1]
