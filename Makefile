@@ -2,16 +2,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cpu
+PIP_FLAGS ?=
 RUN := $(VENV)/bin/python -m
+INSTALL := $(RUN) pip install --quiet $(PIP_FLAGS) torch==2.13.0
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-.PHONY: demo test lint docs tutorials benchmark
+.PHONY: demo test kernels lint docs tutorials benchmark
 
 demo: $(VENV)/.has-all
 	$(RUN) sbitool demo --out demo
 
-test: $(VENV)/.has-dev
-	$(ONE_THREAD) $(RUN) pytest -q -n auto --maxprocesses 8 --dist loadfile
+test: $(VENV)/.has-dev kernels
+	$(ONE_THREAD) $(RUN) pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+# Compiled once here, and not by every process of the tests at the same time.
+kernels: $(VENV)/.has-torch
+	$(VENV)/bin/python -c "import sbitool.nets.fused.adam"
 
 lint: $(VENV)/.has-dev
 	$(RUN) ruff check .
@@ -27,7 +33,11 @@ tutorials: $(VENV)/.has-dev
 benchmark: $(VENV)/.has-benchmark
 	$(ONE_THREAD) $(RUN) benchmarks.beside_sbi --device $(DEVICE)
 
-$(VENV)/.has-%: pyproject.toml
+$(VENV)/.has-torch:
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --quiet torch==2.13.0 --editable ".[$*]"
+	$(INSTALL) numba
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/.has-torch
+	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -1,5 +1,7 @@
 import gc
 import os
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,32 @@ settings.load_profile("quick")
 
 GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["second", "second-no-float64", *(name for name, present in GPUS.items() if present)]
+# These have few tests and take long. Begun last, one would leave the other cores idle.
+SLOW_FILES = [
+    "test_docs.py",
+    "test_tutorials.py",
+    "inference/test_data_kinds.py",
+    "inference/test_rounds.py",
+    "inference/test_infer_trials.py",
+    "inference/test_long_data.py",
+    "inference/test_dear.py",
+    "inference/test_blending.py",
+    "diagnostics/test_trained.py",
+    "examples/test_examples.py",
+    "posteriors/test_hierarchy.py",
+    "posteriors/test_robust.py",
+    "batch/test_configs.py",
+    "batch/test_named_data.py",
+    "nets/test_triton.py",
+    "test_placement.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files first, and then those with the most tests. Each keeps its own order."""
+    slow = {Path(__file__).parent / name: place for place, name in enumerate(SLOW_FILES)}
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (slow.get(item.path, len(slow)), -counts[item.path], item.path))
 
 
 def pytest_collection_finish():
