@@ -9,8 +9,9 @@ from __future__ import annotations
 import random
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 
 from ._messages import check_count
 
+Generator = torch.Generator | np.random.RandomState | random.Random | np.random.Generator
+GLOBALS: list[Generator] = [torch.default_generator, np.random.mtrand._rand, random._inst]  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")
 # Held by whichever thread has put a seed of its own into the global generators.
 GLOBAL_GENERATORS = threading.RLock()
@@ -71,21 +74,59 @@ def seeded(seed: int | None, device: torch.device = _CPU) -> Iterator[None]:
     """
     seed = draw_seed() if seed is None else check_count("seed", seed, least=0)
     words = np.random.SeedSequence(seed).generate_state(4).tolist()
-    backend = None if device.type == "cpu" else torch.get_device_module(device.type)
+    with borrowed(GLOBALS), device_seeded(words[0], str(device)):
+        for generator, word in zip(GLOBALS, words[1:], strict=True):
+            reseed(generator, word)
+        yield
+
+
+@contextmanager
+def borrowed(generators: Sequence[Generator]) -> Iterator[None]:
+    """Take a turn with the generators, and put them back after."""
     with GLOBAL_GENERATORS:
-        device_state = backend.get_rng_state(device) if backend else None
-        states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        states = list(map(state_of, generators))
         try:
-            if backend:
-                stream = torch.Generator(device).manual_seed(words[0])
-                backend.set_rng_state(stream.get_state(), device)
-            torch.default_generator.manual_seed(words[1])
-            np.random.seed(words[2])
-            random.seed(words[3])
             yield
         finally:
-            if backend:
-                backend.set_rng_state(device_state, device)
-            torch.set_rng_state(states[0])
-            np.random.set_state(states[1])
-            random.setstate(states[2])
+            for generator, state in zip(generators, states, strict=True):
+                if isinstance(generator, np.random.Generator):
+                    generator.bit_generator.state = state
+                elif isinstance(generator, random.Random):
+                    generator.setstate(state)
+                else:
+                    generator.set_state(state)
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def reseed(generator: Generator, word: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(word).state
+    elif isinstance(generator, random.Random | np.random.RandomState):
+        generator.seed(word)
+    else:
+        generator.manual_seed(word)
+
+
+@contextmanager
+def device_seeded(word: int, device: str) -> Iterator[None]:
+    """Seed the global generator of a device other than the host, and put it back after."""
+    kind = device.partition(":")[0]
+    backend = None if kind == "cpu" else getattr(torch, kind, None)
+    if not backend or not backend.is_available():  # a worker may lack the caller's device
+        yield
+    elif not getattr(backend, "is_initialized", lambda: True)():
+        backend.manual_seed_all(word)  # this is put off, so no worker takes a GPU it never uses
+        yield
+    else:
+        where = torch.device(device)
+        before = backend.get_rng_state(where)
+        try:
+            backend.set_rng_state(torch.Generator(where).manual_seed(word).get_state(), where)
+            yield
+        finally:
+            backend.set_rng_state(before, where)

@@ -8,15 +8,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from .._parts import as_given
-from .seeding import CallSeed, Generators
-from .simulator import Failure, Parts, Simulator
+from .simulator import CallSeed, Failure, Parts, Simulator
 
 Shapes = dict[str, tuple[int, ...]]
+Batches = Sequence[Sequence[int]]
 
 # (first row, rows per call). Small calls save and spread a short run of a slow simulator, and
 # large ones keep a vectorised one fast. A longer run starts with the same calls as a shorter one.
@@ -44,11 +44,9 @@ class Call(NamedTuple):
     def rows(self) -> int:
         return len(self.theta) if self.theta.ndim == 2 else 1
 
-    def pick(self, rows: int | slice | list[int]) -> Call:
-        """Some of its rows; a single number gives that row without a batch around it."""
-        first = (
-            rows.start if isinstance(rows, slice) else rows[0] if isinstance(rows, list) else rows
-        )
+    def pick(self, rows: slice | Literal[0] | list[int]) -> Call:
+        """A slice of its rows; or its first row, alone (``0``) or repeated (``[0, 0]``)."""
+        first = rows.start if isinstance(rows, slice) else 0
         context = {name: part[rows] for name, part in self.context.items()}
         return Call(self.start + first, self.theta[rows], context, self.device, self.seeded_on)
 
@@ -63,6 +61,10 @@ class Outcome(NamedTuple):
     traceback: str = ""
 
     @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.rows)
+
+    @property
     def shapes(self) -> Shapes:
         """The shape of one row of each part; none for a failure."""
         return {name: part.shape[1:] for name, part in (self.x or {}).items()}
@@ -72,6 +74,25 @@ class Outcome(NamedTuple):
         place = slice(rows.start - self.start, rows.stop - self.start)
         x = self.x and {name: part[place] for name, part in self.x.items()}
         return self._replace(start=rows.start, rows=rows.stop - rows.start, x=x)
+
+
+class Schedule(NamedTuple):
+    """What decides a run's pairs. ``whole`` has every row, and the run grew to each of ``ends``."""
+
+    seed: int
+    whole: Call
+    batches: Batches
+    ends: Sequence[int]
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The ``(start, stop)`` rows of each call."""
+        start = 0
+        for end in self.ends:
+            for (first, size), (limit, _) in itertools.pairwise([*self.batches, (end, 0)]):
+                while start < min(limit, end):
+                    stop = min(start + size - (start - first) % size, end)
+                    yield start, stop
+                    start = stop
 
 
 class Outage(Exception):
@@ -93,12 +114,21 @@ class Runner:
 
     def __init__(self, simulator: Simulator, seed: int) -> None:
         self.simulator, self.seed = simulator, seed
-        self.generators = Generators(simulator.function) if simulator.needs_torch else None
+        self.generators = None
+        if not simulator.is_program:
+            from .seeding import Generators
+
+            self.generators = Generators(simulator.function)
 
     def borrowed(self) -> AbstractContextManager[None]:
         return self.generators.borrowed() if self.generators else nullcontext()
 
-    def attempt(self, call: Call, reseed: bool = True) -> Outcome:
+    def attempt(self, call: Call) -> Outcome:
+        with self.borrowed():
+            return self.make(call)
+
+    def make(self, call: Call, reseed: bool = True) -> Outcome:
+        """As ``attempt``, once the generators are ``borrowed``; or else without ``reseed``."""
         start, theta, context, device, other = call if self.simulator.batched else call.pick(0)
         seed = CallSeed(self.seed, start, call.rows)
         if device != "cpu":
@@ -112,22 +142,13 @@ class Runner:
                 reason = f"raised {type(error).__name__}: {str(error)[:_LONGEST_REASON]}"
                 return Outcome(start, seed.rows, None, reason, traceback.format_exc(limit=-8))
 
-    def watched(self, call: Call) -> tuple[Outcome, bool]:
-        """The outcome, and whether the call drew from anything but its own ``rng``."""
-        assert self.generators is not None
-        if call.device != "cpu":
-            return self.attempt(call), True
-        with self.generators.seeded(CallSeed(self.seed, call.start, call.rows), "cpu"):
-            before = self.generators.fingerprint()
-            return self.attempt(call, reseed=False), before != self.generators.fingerprint()
-
     def run(self, calls: Iterable[Call], deliver: Callable[[Outcome], None]) -> None:
         remaining = iter(calls)
         for first in remaining:
             with self.borrowed():
                 until = time.monotonic() + _SECONDS_PER_TURN
                 for call in itertools.chain([first], remaining):
-                    for outcome in settle(self.simulator, self.attempt, call):
+                    for outcome in settle(self.simulator, self.make, call):
                         deliver(outcome)
                     if time.monotonic() > until:
                         break
@@ -150,17 +171,6 @@ def runs_of(marked: np.ndarray, start: int, stop: int) -> list[slice]:
     """Each stretch of marked rows within ``start:stop``."""
     edges = np.flatnonzero(np.diff(marked[start:stop], prepend=False, append=False)) + start
     return [slice(*pair) for pair in edges.reshape(-1, 2).tolist()]
-
-
-def spans(batches: Sequence[Sequence[int]], ends: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The ``(start, stop)`` rows of each call, for a run that was grown to each of ``ends``."""
-    start = 0
-    for end in ends:
-        for (first, size), (limit, _) in itertools.pairwise([*batches, (end, 0)]):
-            while start < min(limit, end):
-                stop = min(start + size - (start - first) % size, end)
-                yield start, stop
-                start = stop
 
 
 def settle(

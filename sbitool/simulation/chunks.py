@@ -17,6 +17,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8
+from numpy.typing import DTypeLike
 
 from ..files.atomic import sync_folder, write_atomically
 
@@ -25,6 +26,18 @@ _CHUNK_BYTES, _MOST_CHUNK_ROWS = 2**20, 4096
 
 class DamagedStore(ValueError):
     """A file of a store is missing, or is not what was written."""
+
+
+class DamagedChunk(DamagedStore):
+    def __init__(self, file: Path, rows: slice, state: str) -> None:
+        self.file, self.rows = file, rows
+        self.fact = f"The chunk {file} is {state}, so rows {rows.start} to {rows.stop - 1}"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.fact} are lost. Run the same simulate call again to redo them, or get all "
+            "other rows with Store.read(skip_damaged=True)."
+        )
 
 
 class ChunkedArray:
@@ -43,7 +56,7 @@ class ChunkedArray:
 
     @classmethod
     def create(
-        cls, folder: Path, rows: int, event: tuple[int, ...], dtype: Any, chunk_rows: int = 0
+        cls, folder: Path, rows: int, event: tuple[int, ...], dtype: DTypeLike, chunk_rows: int = 0
     ) -> ChunkedArray:
         dtype = np.dtype(dtype)
         chunk_shape = [chunk_rows or rows_per_chunk(math.prod(event) * dtype.itemsize), *event]
@@ -74,28 +87,32 @@ class ChunkedArray:
             first, last = max(start, index * size), min(stop, (index + 1) * size)
             yield index, slice(first, last), slice(first - index * size, last - index * size)
 
-    def _blank(self) -> np.ndarray:
-        fill = {"f": np.nan, "O": ""}.get(self.dtype.kind, 0)
-        return np.full((self.chunk_rows, *self.event), fill, self.dtype)
+    def read(self, start: int, wanted: np.ndarray) -> tuple[np.ndarray, list[DamagedChunk]]:
+        """Rows from ``start`` on: zeros where a chunk has no ``wanted`` row, or is damaged."""
+        values, lost = np.zeros((len(wanted), *self.event), self.dtype), []
+        for index, rows, place in self.cover(start, start + len(wanted)):
+            rows = slice(rows.start - start, rows.stop - start)
+            if wanted[rows].any():
+                try:
+                    values[rows] = self.read_chunk(index)[place]
+                except DamagedChunk as chunk:
+                    lost.append(chunk)
+        return values, lost
 
     def read_chunk(self, index: int) -> np.ndarray:
         """A whole chunk, which must not be written to."""
         try:
             with self._file(index).open("rb", buffering=0) as file:
                 body = file.read(max(0, os.fstat(file.fileno()).st_size - 4))
-                intact = body and file.read() == _checksum(body)
-        except FileNotFoundError:
-            raise self._damage(index, "missing") from None
-        if not intact:
-            raise self._damage(index, "damaged")
-        shape = (self.chunk_rows, *self.event)
-        try:
+                if not body or file.read() != _checksum(body):
+                    raise ValueError
             text = self.dtype.kind == "O"
-            return (VLenUTF8().decode(body) if text else np.frombuffer(body, self.dtype)).reshape(
-                shape
-            )
-        except ValueError:
-            raise self._damage(index, "damaged") from None
+            values = VLenUTF8().decode(body) if text else np.frombuffer(body, self.dtype)
+            return values.reshape(self.chunk_rows, *self.event)
+        except (FileNotFoundError, ValueError) as error:
+            rows = slice(index * self.chunk_rows, min((index + 1) * self.chunk_rows, self.rows))
+            state = "damaged" if isinstance(error, ValueError) else "missing"
+            raise DamagedChunk(self._file(index), rows, state) from None
 
     def write_chunk(self, index: int, values: np.ndarray) -> None:
         body = bytes(VLenUTF8().encode(values)) if self.dtype.kind == "O" else values.tobytes()
@@ -123,19 +140,12 @@ class ChunkedArray:
             self.write_chunk(current, values)
             sync_folder(self.folder)
 
-    def discard(self, index: int) -> None:
-        self._file(index).unlink(missing_ok=True)
+    def _blank(self) -> np.ndarray:
+        fill = {"f": np.nan, "O": ""}.get(self.dtype.kind, 0)
+        return np.full((self.chunk_rows, *self.event), fill, self.dtype)
 
     def _file(self, index: int) -> Path:
         return self.folder / f"c.{index}{'.0' * len(self.event)}"
-
-    def _damage(self, index: int, state: str) -> DamagedStore:
-        first, last = index * self.chunk_rows, min((index + 1) * self.chunk_rows, self.rows) - 1
-        return DamagedStore(
-            f"The chunk {self._file(index)} is {state}, so rows {first} to {last} are lost. Run "
-            "the same simulate call again to redo them, or get all other rows with "
-            "Store.read(skip_damaged=True)."
-        )
 
 
 def rows_per_chunk(row_bytes: int) -> int:
@@ -153,6 +163,6 @@ def read_json(path: Path) -> Any:
         raise DamagedStore(f"{path} is missing or damaged ({error}).") from None
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2))
     sync_folder(path.parent)

@@ -12,13 +12,15 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any
 
+from distributed import Client, Future, KilledWorker, get_worker
+
 from .._messages import say
 from .calls import Call, Outage, Outcome, Runner, settle
-from .simulator import Simulator
+from .simulator import CallSeed, Simulator
 from .workers import Worker, pack
 
 _SECONDS_PER_TASK = 0.25
@@ -33,13 +35,7 @@ _SECONDS_FOR_LAST_TURN = 60.0
 _ABANDONED_JOBS: set[str] = set()
 
 
-def check_client(client: Any) -> None:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise TypeError(
-            "client= needs Dask. Install it with: pip install 'sbitool[dask]'"
-        ) from None
+def check_client(client: object) -> None:
     if not isinstance(client, Client) or client.asynchronous:
         raise TypeError(
             f"client is {client!r:.100}; expected a synchronous dask.distributed.Client. "
@@ -56,7 +52,7 @@ class Cluster:
     they run in subprocesses instead, where a crash costs only its own row.
     """
 
-    def __init__(self, simulator: Simulator, seed: int, client: Any) -> None:
+    def __init__(self, simulator: Simulator, seed: int, client: Client) -> None:
         self.client = client
         self.isolated = simulator.timeout is not None
         self._name, self._cancelled = uuid.uuid4().hex, False
@@ -84,12 +80,10 @@ class Cluster:
         self._run(iter(calls), deliver, once=False)
 
     def _run(self, calls: Iterator[Call], deliver: Callable[[Outcome], None], once: bool) -> None:
-        from distributed import KilledWorker
-
-        running: dict[Any, list[Call]] = {}
+        running: dict[Future, list[Call]] = {}
         returned: deque[Call] = deque()
         deaths: Counter[int] = Counter()
-        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
         rows_per_task, backlog, outage = 1, _TASKS_PER_THREAD, False
 
         def next_group() -> list[Call]:
@@ -159,7 +153,7 @@ class Cluster:
             self._threads = threads
         return self._threads
 
-    def _recall(self, running: dict[Any, list[Call]]) -> list[Call]:
+    def _recall(self, running: dict[Future, list[Call]]) -> list[Call]:
         """Take back the calls of the tasks that have not begun."""
         begun = {key for tasks in self.client.call_stack().values() for key in tasks}
         waiting = [future for future in running if future.key not in begun and not future.done()]
@@ -176,7 +170,7 @@ class _Job:
         self._runners: dict[int, Runner] = {}
         self._needs_turns: bool | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[_Job], tuple[str, bytes, int]]:
         return _Job, (self.name, self.packed, self.seed)
 
     @property
@@ -198,27 +192,19 @@ class _Job:
         """Threads take turns, unless the function takes ``rng`` and has used nothing else."""
         runner = self.runner
         if runner.generators is None or self._needs_turns is False:
-            return runner.attempt(call, reseed=False)
-        with runner.generators.turn:
+            return runner.make(call, reseed=False)
+        from .._random import GLOBAL_GENERATORS
+
+        with GLOBAL_GENERATORS:
             if self.name in _ABANDONED_JOBS:
                 return Outcome(call.start, call.rows, None, "cancelled")
-            if self._needs_turns or not (runner.simulator.takes_rng and _has_threads()):
-                return runner.attempt(call)
-            outcome, used_generators = runner.watched(call)
-            if outcome.x is not None:
-                self._needs_turns = used_generators
+            with runner.borrowed():
+                outcome = runner.make(call)
+                undecided = runner.simulator.takes_rng and not self._needs_turns
+                if undecided and outcome.x is not None and get_worker().state.nthreads > 1:
+                    used = runner.generators.were_used(CallSeed(self.seed, call.start, call.rows))
+                    self._needs_turns = used or call.device != "cpu"
         return outcome
-
-    @contextmanager
-    def attempts(self, isolated: bool) -> Iterator[Callable[[Call], Outcome]]:
-        if not isolated:
-            yield self.attempt
-            return
-        worker = Worker(self.runner.simulator, self.packed, self.seed, threads=1)
-        try:
-            yield worker.attempt
-        finally:
-            worker.stop()
 
 
 def _simulate(
@@ -227,9 +213,9 @@ def _simulate(
     """A Dask task: outcomes, how many of the calls were made, and the seconds that took."""
     outcomes: list[Outcome] = []
     simulator, made, started = job.runner.simulator, 0, time.perf_counter()
-    with job.attempts(isolated) as attempt:
+    with Worker(simulator, job.packed, job.seed) if isolated else nullcontext(job) as engine:
         for call in pickle.loads(calls):
-            outcomes += [attempt(call)] if once else settle(simulator, attempt, call)
+            outcomes += [engine.attempt(call)] if once else settle(simulator, engine.attempt, call)
             made += 1
             # Results that wait here would be lost with the worker.
             if time.perf_counter() - started > 2 * _SECONDS_PER_TASK:
@@ -241,12 +227,10 @@ def _give_dask_its_own_generator() -> None:
     """Dask's threads draw from Python's global generator at any moment, for instance to estimate
     a size. That would change the noise of a simulator that uses it too.
     """
-    private = random.Random()
+    private, shared = random.Random(), random._inst  # type: ignore[attr-defined]
 
     def rebound(value: Any) -> Any:
-        is_global = (
-            type(value) in (MethodType, BuiltinMethodType) and value.__self__ is random._inst
-        )  # type: ignore[attr-defined]
+        is_global = type(value) in (MethodType, BuiltinMethodType) and value.__self__ is shared
         return getattr(private, value.__name__) if is_global else value
 
     stand_in = SimpleNamespace(**{name: rebound(value) for name, value in vars(random).items()})
@@ -255,9 +239,3 @@ def _give_dask_its_own_generator() -> None:
             for key, value in list(vars(module).items()):
                 if (new := stand_in if value is random else rebound(value)) is not value:
                     setattr(module, key, new)
-
-
-def _has_threads() -> bool:
-    from distributed import get_worker
-
-    return get_worker().state.nthreads > 1

@@ -20,8 +20,7 @@ import numpy as np
 from .._messages import listed, warn
 from .._parts import BARE, named
 from .processes import GUARD, describe_exit, kill_family, own_group, scratch_folder
-from .seeding import CallSeed
-from .simulator import Failure, Parts, Simulator
+from .simulator import CallSeed, Failure, Parts, Simulator
 
 _RESERVED = ("seed", "output", "scratch")
 _STDERR_BYTES = 2000
@@ -46,7 +45,7 @@ class CommandSimulator(Simulator):
         retries: How often a failed call is tried again, with the same seed.
     """
 
-    needs_torch = False
+    is_program = True
     #: Where the program runs; ``None`` is the working directory when ``simulate`` is called.
     directory: str | os.PathLike[str] | None = None
 
@@ -70,11 +69,6 @@ class CommandSimulator(Simulator):
             raise ValueError("The command is empty; expected one such as './model --rate {rate}'.")
         self.arguments = [str(word) for word in words]
         self._names: list[str] = []
-
-    @property
-    def kill_after(self) -> None:
-        """A command keeps its own time, so that it can report its standard error."""
-        return None
 
     def bind(self, names: Sequence[str], context: Sequence[str]) -> CommandSimulator:
         names = [*names, *(part or "context" for part in context)]

@@ -20,7 +20,6 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
 
 from .processes import kill_family, python_command
 
@@ -29,6 +28,8 @@ _IDLE_SECONDS = 60.0
 
 class ForkServer:
     """The caller's handle on a server, which starts on demand and stops when left idle."""
+
+    _control: Connection
 
     def __init__(self, modules: list[str]) -> None:
         self.modules = modules
@@ -39,7 +40,6 @@ class ForkServer:
 
     def _forget(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._control: Any = None
         self._workers: set[int] = set()
         self._lock = threading.RLock()
         self._timer = threading.Timer(0, self.close_if_idle)

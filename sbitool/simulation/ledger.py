@@ -37,21 +37,21 @@ class Ledger:
         self.shapes = sink.shapes
         self.streak = Streak(sink.status)
         self.trusted = False
+        self.held: list[Outcome] = []
         self._unsaved: list[Outcome] = []
         self._unsaved_bytes = self._failed = 0
         self._saved_at = time.monotonic()
-        self._error: Exception | None = None
+        self._error: Exception | None = None  # the clock's, after which nothing more is saved
         self._refusal: Exception | None = None
         self._lock, self._saving = threading.RLock(), threading.Lock()
         self._closed = threading.Event()
         # Saves what is finished even while the simulator is stuck in a later call.
         self._clock: threading.Thread | None = None
-        self.begin(leave_for_device=False)
 
     def begin(self, leave_for_device: bool) -> None:
         """Start on the wanted rows. Those that lack a device can be left for a second start."""
         with self._lock:
-            self.held: list[Outcome] = []
+            self.held = []
             self._leave_for_device = leave_for_device
             wanted = np.flatnonzero(self.wanted[: self.rows])
             # Rows that have failed before may well fail again, which says nothing of the simulator.
@@ -148,7 +148,7 @@ class Ledger:
             outcome = Outcome(start, rows, None, reason)
         if self._leave_for_device and blames_device(outcome):
             return
-        if 0 not in self.wanted[start : start + rows].tobytes():
+        if 0 not in self.wanted[outcome.span].tobytes():
             self._record(outcome)
         else:
             for part in runs_of(self.wanted, start, start + rows):
@@ -156,7 +156,7 @@ class Ledger:
 
     def _record(self, outcome: Outcome) -> None:
         start, rows, x = outcome[:3]
-        self.wanted[start : start + rows] = False
+        self.wanted[outcome.span] = False
         again = x is None and self.sink.status[start] == FAILED
         self._unsaved += [outcome] if again else self.streak.add(outcome)
         if x is None:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
 from .._messages import Progress, listed
 from .._parts import as_given, check_names
-from .calls import BATCHED_ADVICE, Call, Engine, Outage, Outcome, Runner, runs_of, spans
+from .calls import BATCHED_ADVICE, Call, Engine, Outage, Outcome, Runner, Schedule, runs_of
 from .ledger import Ledger, NothingWorked
 from .probing import check_batched, choose_device, may_need_device
 from .simulator import Simulator
 from .sinks import DONE, PENDING, Sink
 
 
-@dataclass
 class Plan:
-    """The calls that ``sink`` lacks among its first ``rows`` rows. ``run`` has every row."""
+    """The calls that ``sink`` lacks among the first ``rows`` rows of its ``schedule``."""
 
-    simulator: Simulator
-    engine: Engine
-    sink: Sink
-    run: Call
-    rows: int
-    batches: Sequence[Sequence[int]]
-    ends: Sequence[int]
+    def __init__(
+        self, simulator: Simulator, engine: Engine, sink: Sink, schedule: Schedule, rows: int
+    ) -> None:
+        self.simulator, self.engine, self.sink, self.rows = simulator, engine, sink, rows
+        self.schedule, self.run = schedule, schedule.whole
 
     def finish(self, wanted: np.ndarray, device: str, progress: Progress) -> None:
         """Run the ``wanted`` rows. ``device`` is where the caller asked for the results."""
@@ -38,9 +34,8 @@ class Plan:
             with ledger:
                 ledger.begin(leave_for_device=spare is not None)
                 worked = self._go_through(ledger)
-                if spare and (
-                    wanted[: self.rows].any() if worked else may_need_device(ledger.held)
-                ):
+                left = wanted[: self.rows].any() if worked else may_need_device(ledger.held)
+                if spare and left:
                     self.run = self.run._replace(device=spare)
                     ledger.begin(leave_for_device=False)
                     worked = self._go_through(ledger)
@@ -49,7 +44,7 @@ class Plan:
         except Outage:
             # Workers deliver out of order.
             for outcome in () if isinstance(self.engine, Runner) else ledger.streak.onset():
-                self.sink.reopen(slice(outcome.start, outcome.start + outcome.rows))
+                self.sink.reopen(outcome.span)
             raise self._outage(ledger) from None
 
     def _go_through(self, ledger: Ledger) -> bool:
@@ -68,7 +63,7 @@ class Plan:
     def _calls(self, wanted: np.ndarray) -> Iterator[Call]:
         """The calls with a wanted row. One with an open row is made whole, for the same noise."""
         marks, still_open = wanted.tobytes(), (wanted & (self.sink.status == PENDING)).tobytes()
-        for start, stop in spans(self.batches, self.ends):
+        for start, stop in self.schedule.spans():
             if start >= self.rows:
                 return
             if 1 in still_open[start : min(stop, self.rows)]:

@@ -95,7 +95,7 @@ def _guard() -> None:
             shutil.rmtree(item, ignore_errors=True)
 
 
-def python_command(function: Callable[..., None], *arguments: Any) -> list[str]:
+def python_command(function: Callable[..., None], *arguments: object) -> list[str]:
     """A new interpreter that calls ``function``, and never runs the caller's script."""
     name = function.__name__
     code = (

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from .._tensors import as_theta
-from ..priors import as_prior, build_prior
+from ..priors import BasePrior, as_prior, build_prior
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 1024, 65_536
 
@@ -28,7 +28,7 @@ class Proposal:
         self.device = torch.device(source.device)
         self.names = list(source.names)
         # A prior draws on the host, so that a seed means the same theta on every device.
-        self._source = as_prior(source, "cpu") if self.is_prior else source
+        self._source = source.to("cpu") if self.is_prior else source
 
     def draw(self, rows: int, seed: int) -> np.ndarray:
         """``(rows, d)`` draws, made in fixed blocks so that more rows only add to fewer."""
@@ -52,7 +52,7 @@ class Proposal:
         return json.loads(json.dumps(record))
 
 
-def recorded_prior(record: dict[str, Any], own: Any = None) -> Any:
+def recorded_prior(record: dict[str, Any], own: object = None) -> BasePrior:
     """The prior of a ``Proposal.record``, on the host; ``own`` is as for ``build_prior``."""
     prior = build_prior(record["description"], own)
     prior.load_state_dict(safetensors.torch.load(base64.b64decode(record["state"])))
@@ -71,23 +71,19 @@ def difference(recorded: dict[str, Any], given: dict[str, Any]) -> str | None:
 
 
 def _differences(path: tuple[str, ...], old: Any, new: Any, ignored: str | None) -> Iterator[str]:
+    lists = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    if lists and all(isinstance(item, dict) for item in old + new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
             if key in new and key != ignored:
-                step = () if key in ("space", "numbers", "values") else (key,)
+                step = () if key in ("space", "numbers", "values") else (str(key),)
                 yield from _differences(path + step, old[key], new[key], ignored)
-    elif isinstance(old, list) and isinstance(new, list) and _are_dicts(old, new):
-        for index in range(len(old)):
-            yield from _differences((*path, str(index)), old[index], new[index], ignored)
     elif not _same(old, new):
         yield f"{'.'.join(path)} was {old!r:.200}, and is now {new!r:.200}"
 
 
-def _are_dicts(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(isinstance(item, dict) for item in old + new)
-
-
-def _same(old: Any, new: Any) -> bool:
+def _same(old: object, new: object) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
     if isinstance(old, float) and isinstance(new, float):

@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from .._messages import Progress, check_count, listed, warn
 from .._parts import as_given, label, named
-from .._random import draw_seed
 from .._tensors import Device, resolve_device, to_device
 from .._torch_settings import own_settings, user_settings
-from .calls import DEFAULT_BATCHES, Call, Engine, Runner
+from .calls import Engine, Runner
 from .plan import Plan
 from .processes import GUARD, granted_cores
 from .proposals import Proposal
 from .simulator import Parts, Simulator, as_simulator, host_parts
 from .sinks import FAILED, PENDING, Memory
+from .store import Store
+from .writer import StoreWriter
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @own_settings
 def simulate(
-    simulator: Any,
+    simulator: Simulator | Callable[..., Any],
     proposal: Any,
     num_simulations: int,
     *,
@@ -35,7 +37,7 @@ def simulate(
     seed: int | None = None,
     device: Device | None = None,
     num_workers: int = 1,
-    client: Any = None,
+    client: Client | None = None,
     store: str | os.PathLike[str] | None = None,
     retry_failed: bool = False,
     load: bool = True,
@@ -82,42 +84,28 @@ def simulate(
     size = simulator.batch_size if simulator.batched else 1
     batches = None if size is None else ((0, size),)
 
-    sink: Any
-    with ExitStack() as stack:
-        if store is None:
-            seed = draw_seed() if seed is None else seed
-            sink, run = Memory(rows), Call(0, source.draw(rows, seed), context)
-            batches, ends = batches or DEFAULT_BATCHES, [rows]  # type: ignore[assignment]
-            stack.enter_context(_keeping(sink, run))
-        else:
-            from .writer import StoreWriter
-
-            sink = stack.enter_context(StoreWriter(store))
-            run = sink.plan(source, context, rows, seed, batches)
-            seed, batches, ends = (sink.record[key] for key in ("seed", "batch_sizes", "ends"))
-        assert seed is not None and batches is not None
+    with ExitStack() as stack, Memory() if store is None else StoreWriter(store) as sink:
+        stack.callback(GUARD.close_if_idle)
+        schedule = sink.plan(source, context, rows, seed, batches)
         wanted = np.isin(sink.status, (PENDING, FAILED) if retry_failed else PENDING)
         if missing := int(np.count_nonzero(wanted[:rows])):
-            stack.callback(GUARD.close_if_idle)
             with (
                 user_settings(),
-                _engine(simulator, seed, workers, client) as engine,
+                _engine(simulator, schedule.seed, workers, client) as engine,
                 Progress("Simulating", rows, show_progress_bars) as progress,
             ):
                 progress.done = rows - missing
-                plan = Plan(simulator, engine, sink, run, rows, batches, ends)
-                plan.finish(wanted, str(target), progress)
+                Plan(simulator, engine, sink, schedule, rows).finish(wanted, str(target), progress)
         failures = {row: why for row, why in sink.failures.items() if row < rows}
         _warn_of_failures(failures, rows, can_retry=store is not None and not retry_failed)
-        if not load:
-            from .store import Store
-
+        if isinstance(sink, Store) and not load:
             return Store(sink.path)
-        x = sink.result(slice(rows)) if store is None else named(sink.read(0, rows)[1], "x")
-        return _pairs(run.theta[:rows], x, target)
+        theta, x = sink.read(0, rows)
+        moved = {name: to_device(part, target) for name, part in named(x, "x").items()}
+        return to_device(theta, target), as_given(moved)
 
 
-def _read_context(context: Any, rows: int) -> Parts:
+def _read_context(context: object, rows: int) -> Parts:
     parts = {} if context is None else host_parts(context, "context")
     for name, part in parts.items():
         if part.shape[:1] != (rows,) or not part.size:
@@ -128,35 +116,15 @@ def _read_context(context: Any, rows: int) -> Parts:
     return parts
 
 
-def _pairs(theta: np.ndarray, x: dict[str, Any], device: torch.device) -> tuple[Tensor, Any]:
-    def moved(values: Any) -> Tensor:
-        return to_device(values if torch.is_tensor(values) else torch.from_numpy(values), device)
-
-    return moved(theta), as_given({name: moved(part) for name, part in x.items()})
-
-
-@contextmanager
-def _keeping(sink: Memory, run: Call) -> Iterator[None]:
-    """Put the finished rows on any exception, Ctrl-C included."""
-    try:
-        yield
-    except BaseException as error:
-        rows = np.flatnonzero(sink.status)
-        if sink.x:
-            pairs = _pairs(run.theta[rows], sink.result(rows), torch.device("cpu"))
-            vars(error).update(simulations=pairs, rows=torch.from_numpy(rows))
-            error.add_note(
-                f"The {len(rows)} finished pairs are in error.simulations, if you catch this as "
-                "`error` (in a notebook it is sys.last_value). With store=, the same call resumes."
-            )
-        raise
-
-
-def _count_workers(num_workers: Any, client: Any) -> int:
+def _count_workers(num_workers: int, client: Client | None) -> int:
     workers = granted_cores() if num_workers == -1 else check_count("num_workers", num_workers)
     if client is not None:
-        from .cluster import check_client
-
+        try:
+            from .cluster import check_client
+        except ImportError:
+            raise TypeError(
+                "client= needs Dask. Install it with: pip install 'sbitool[dask]'"
+            ) from None
         check_client(client)
         if workers > 1:
             raise ValueError(
@@ -167,7 +135,7 @@ def _count_workers(num_workers: Any, client: Any) -> int:
 
 
 def _engine(
-    simulator: Simulator, seed: int, workers: int, client: Any
+    simulator: Simulator, seed: int, workers: int, client: Client | None
 ) -> AbstractContextManager[Engine]:
     if client is not None:
         from .cluster import Cluster

@@ -1,49 +1,26 @@
-"""Randomness that depends on the seed and the rows of a call, and on nothing else."""
+"""Every generator that a function may draw from, seeded anew for each call."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import itertools
 import pickle
 import random
-import struct
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .._random import GLOBALS, Generator, borrowed, device_seeded, reseed, state_of
+from .simulator import CallSeed
+
 _LIBRARIES = {*sys.stdlib_module_names, "numba", "numpy", "pandas", "sbitool", "scipy", "torch"}
+_LIBRARIES.add("_pytest")  # under pytest, any `assert` in a function leads into all of it
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 200
-
-
-class CallSeed(NamedTuple):
-    """The seed of the call that simulates ``rows`` rows from row ``start``."""
-
-    seed: int
-    start: int
-    rows: int
-
-    def rng(self) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=self[1:]))
-
-    def word(self, stream: int) -> int:
-        """A 31-bit seed. Plain hashes that short would collide within 50,000 rows; these cannot."""
-        factor, offset = _permutation(self.seed, self.rows, stream)
-        return (factor * self.start + offset) % 2**31
-
-
-@functools.lru_cache(maxsize=256)
-def _permutation(*key: int) -> tuple[int, int]:
-    factor, offset = struct.unpack(
-        "<II", hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
-    )
-    return factor | 1, offset
 
 
 class Generators:
@@ -52,98 +29,40 @@ class Generators:
     A held generator would otherwise be copied to every worker, and repeat its noise there.
     """
 
-    def __init__(self, function: Any) -> None:
-        import torch
-
-        from .._random import GLOBAL_GENERATORS
-
-        self._torch, self.turn, self._borrowed = torch, GLOBAL_GENERATORS, False
-        shared = [torch.default_generator, np.random.mtrand._rand, random._inst]  # type: ignore[attr-defined]
-        kinds = (*map(type, shared), np.random.Generator)
+    def __init__(self, function: Callable[..., object]) -> None:
+        kinds = (*map(type, GLOBALS), np.random.Generator)
         held = [item for item in _reachable(function) if issubclass(type(item), kinds)]
-        self._all: list[Any] = [
+        self._all: list[Generator] = [
             generator
-            for generator in {id(item): item for item in shared + held}.values()
+            for generator in {id(item): item for item in GLOBALS + held}.values()
             if not isinstance(generator, random.SystemRandom)
         ]
 
-    def reseed(self, seed: CallSeed) -> None:
-        for stream, generator in enumerate(self._all):
-            word = seed.word(stream)
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(word).state
-            elif isinstance(generator, random.Random | np.random.RandomState):
-                generator.seed(word)
-            else:
-                generator.manual_seed(word)
-
-    def fingerprint(self) -> list[bytes]:
-        states = (_state(generator) for generator in self._all)
-        return [
-            pickle.dumps(state.numpy() if hasattr(state, "numpy") else state) for state in states
-        ]
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Take a turn with them, and put them back after. Within such a turn this costs nothing."""
-        with self.turn:
-            outermost, self._borrowed = not self._borrowed, True
-            states = [(generator, _state(generator)) for generator in self._all if outermost]
-            try:
-                yield
-            finally:
-                self._borrowed = not outermost
-                for generator, state in states:
-                    _set_state(generator, state)
+    def borrowed(self) -> AbstractContextManager[None]:
+        return borrowed(self._all)
 
     @contextmanager
     def seeded(self, seed: CallSeed, device: str) -> Iterator[None]:
-        """Borrow them, and that of ``device``, for one call."""
-        with (
-            self.borrowed(),
-            nullcontext() if device == "cpu" else self._device_seeded(seed, device),
-        ):
-            self.reseed(seed)
+        """Seed them, and that of ``device``, for one call. They must be ``borrowed``."""
+        with device_seeded(seed.word(-1), device):
+            for stream, generator in enumerate(self._all):
+                reseed(generator, seed.word(stream))
             yield
 
-    @contextmanager
-    def _device_seeded(self, seed: CallSeed, device: str) -> Iterator[None]:
-        kind, word = device.partition(":")[0], seed.word(-1)
-        backend: Any = getattr(self._torch, kind, None)
-        if not backend or not backend.is_available():  # a worker may lack the caller's device
-            yield
-        elif not getattr(backend, "is_initialized", lambda: True)():
-            backend.manual_seed_all(word)  # this is put off, so no worker takes a GPU it never uses
-            yield
-        else:
-            where = self._torch.device(device)
-            before = backend.get_rng_state(where)
-            try:
-                state = self._torch.Generator(where).manual_seed(word).get_state()
-                backend.set_rng_state(state, where)
-                yield
-            finally:
-                backend.set_rng_state(before, where)
+    def were_used(self, seed: CallSeed) -> bool:
+        """Whether any has been drawn from since it got this seed."""
+        now = self._fingerprint()
+        with self.seeded(seed, "cpu"):
+            return now != self._fingerprint()
+
+    def _fingerprint(self) -> list[bytes]:
+        states = map(state_of, self._all)
+        return [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for s in states]
 
 
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def _reachable(root: Any) -> Iterable[Any]:
+def _reachable(root: object) -> Iterable[Any]:
     """What ``root`` refers to, nearest first, in an order that survives pickling."""
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     queue = deque([root])
     while queue and len(seen) < _MOST_OBJECTS:
         item = queue.popleft()
@@ -153,7 +72,7 @@ def _reachable(root: Any) -> Iterable[Any]:
     return seen.values()
 
 
-def _parts(item: Any) -> Iterator[Any]:
+def _parts(item: Any) -> Iterator[object]:
     kind = type(item)
     if issubclass(kind, ModuleType | str | int | float):
         return
@@ -175,7 +94,7 @@ def _parts(item: Any) -> Iterator[Any]:
                 continue
 
 
-def _used_by(function: FunctionType) -> Iterator[Any]:
+def _used_by(function: FunctionType) -> Iterator[object]:
     yield from (function.__defaults__, function.__kwdefaults__, vars(function))
     for cell in function.__closure__ or ():
         try:
@@ -195,6 +114,6 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *itertools.chain.from_iterable(inner)]
 
 
-def _is_users(definition: Any) -> bool:
+def _is_users(definition: type | FunctionType) -> bool:
     module = str(definition.__module__)
     return module == "__main__" or module.partition(".")[0] not in _LIBRARIES

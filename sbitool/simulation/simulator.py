@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
+import hashlib
 import inspect
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .._messages import check_choice, check_count, listed
 from .._parts import BARE, as_given, label, named
-from .seeding import CallSeed
 
 if TYPE_CHECKING:
     from .._tensors import Device
@@ -23,6 +25,30 @@ Parts = dict[str, np.ndarray]
 
 class Failure(Exception):
     """A failed call, with its reason already worded as ``"cause: details"``."""
+
+
+class CallSeed(NamedTuple):
+    """The seed of the call that simulates ``rows`` rows from row ``start``."""
+
+    seed: int
+    start: int
+    rows: int
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=self[1:]))
+
+    def word(self, stream: int) -> int:
+        """A 31-bit seed. Plain hashes that short would collide within 50,000 rows; these cannot."""
+        factor, offset = _permutation(self.seed, self.rows, stream)
+        return (factor * self.start + offset) % 2**31
+
+
+@functools.lru_cache(maxsize=256)
+def _permutation(*key: int) -> tuple[int, int]:
+    factor, offset = struct.unpack(
+        "<II", hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    )
+    return factor | 1, offset
 
 
 class Simulator:
@@ -42,7 +68,8 @@ class Simulator:
             training device only for a function that fails on the host and works there.
     """
 
-    needs_torch = True
+    #: A program runs without torch and our generators, and keeps its own time.
+    is_program = False
     #: The device for rows that fail on the host for want of it.
     spare_device: str | None = None
 
@@ -83,11 +110,6 @@ class Simulator:
         self.retries = check_count("retries", retries, least=0)
         self.takes_rng = "rng" in _parameters(function)
 
-    @property
-    def kill_after(self) -> float | None:
-        """Seconds after which the process that runs a call is killed."""
-        return self.timeout
-
     def on_host_or(self, device: Device) -> Simulator:
         """This simulator as ``infer`` runs it: on the host, unless it needs ``device``."""
         if self.device is not None or self.arrays != "torch" or str(device) == "cpu":
@@ -99,20 +121,15 @@ class Simulator:
     def bind(self, names: Sequence[str], context: Sequence[str]) -> Simulator:
         """This simulator, ready for a run with these parameters and these parts of context."""
         parameters = _parameters(self.function)
-        taken = parameters.get("context")
         open_ended = any(other.kind is other.VAR_KEYWORD for other in parameters.values())
-        if context and parameters and not taken and not open_ended:
+        if context and parameters and "context" not in parameters and not open_ended:
             raise TypeError(
                 f"There is a context, but the simulator takes only {listed(parameters)}; expected "
                 "a parameter named context, as in simulator(theta, context)."
             )
         # A function's first parameter is theta, whatever its name.
-        if (
-            not context
-            and taken
-            and taken.default is taken.empty
-            and "context" in [*parameters][1:]
-        ):
+        required = [name for name, one in [*parameters.items()][1:] if one.default is one.empty]
+        if "context" in required and not context:
             raise ValueError("The simulator needs a context, but got none. Pass context=.")
         return self
 
@@ -139,7 +156,7 @@ class Simulator:
         return tensor if device == "cpu" else to_device(tensor, torch.device(device))
 
 
-def host_parts(value: Any, what: str) -> Parts:
+def host_parts(value: object, what: str) -> Parts:
     """A copy of an array, or of a dict of arrays, on the host."""
     from .._tensors import as_tensor
 
@@ -149,7 +166,7 @@ def host_parts(value: Any, what: str) -> Parts:
     }
 
 
-def as_simulator(simulator: Any) -> Simulator:
+def as_simulator(simulator: Simulator | Callable[..., Any]) -> Simulator:
     """A bare function means ``Simulator(function)``."""
     return simulator if isinstance(simulator, Simulator) else Simulator(simulator)
 

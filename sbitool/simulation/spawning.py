@@ -8,7 +8,7 @@ import signal
 import threading
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 from .forking import become_worker
 from .processes import GUARD, kill_family
@@ -18,7 +18,7 @@ class Spawner:
     """Starts and stops workers as a ``ForkServer`` does."""
 
     def __init__(self) -> None:
-        self._workers: dict[int, tuple[Any, ExitStack]] = {}
+        self._workers: dict[int, tuple[BaseProcess, ExitStack]] = {}
         # Starting a process reaps those that have ended, which would race with joining one.
         self._lock = threading.Lock()
 
@@ -44,7 +44,7 @@ class Spawner:
         with self._lock, guarded:
             kill_family(pid)
             process.join()
-        return process.exitcode
+        return process.exitcode or 0
 
     def close_if_idle(self) -> None:
         """Nothing is kept between runs."""

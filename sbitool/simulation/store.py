@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._messages import check_count, warn
 from .._parts import BARE, as_given
-from .chunks import ChunkedArray, DamagedStore, read_json
+from ..priors import BasePrior
+from .chunks import ChunkedArray, DamagedChunk, DamagedStore, read_json
 from .proposals import recorded_prior
-from .sinks import DONE, FAILED, PENDING, with_nan
+from .simulator import Parts
+from .sinks import DONE, FAILED, PENDING, as_tensors, with_nan
 
 # Version 2 adds named parts and context. A store that has neither is written as version 1.
 FORMAT, VERSION = "sbitool-store", 2
@@ -42,14 +43,9 @@ class Store:
         self.names: list[str] = self.record.get("names", [])
         self.status = np.zeros(self.record.get("ends", [0])[-1], np.uint8)
         self._arrays: dict[str, ChunkedArray] = {}
-        self._damaged_status: dict[int, DamagedStore] = {}
-        if len(self.status):
-            array = self._array("status")
-            for index, rows, place in array.cover(0, len(self.status)):
-                try:
-                    self.status[rows] = array.read_chunk(index)[place]
-                except DamagedStore as error:
-                    self._damaged_status[index] = error
+        self._lost_status: list[DamagedChunk] = []
+        if planned := len(self.status):
+            self.status, self._lost_status = self._array("status").read(0, np.ones(planned, bool))
             # A running writer names the parts just before it marks the first row as done.
             self.record = read_record(self.path) | {"ends": self.record["ends"]}
 
@@ -81,10 +77,10 @@ class Store:
         failed = self.status == FAILED
         if not failed.any():
             return {}
-        reasons = self._gather("reason", 0, failed, {})
+        reasons = self._array("reason").read(0, failed)[0]
         return {row: reasons[row] or _LOST_REASON for row in np.flatnonzero(failed).tolist()}
 
-    def prior(self, own: Any = None) -> Any:
+    def prior(self, own: object = None) -> BasePrior | None:
         """The prior that theta came from, or ``None`` if that was a posterior.
 
         A prior of the user's own class cannot be stored, and is handed back as ``own``.
@@ -119,62 +115,34 @@ class Store:
         start = check_count("start", start, least=0)
         stop = len(self.status) if stop is None else check_count("stop", stop, least=0)
         status = self.status[start:stop]
-        errors = [
-            error
-            for index, error in self._damaged_status.items()
-            if any(index == chunk for chunk, _, _ in self._array("status").cover(start, stop))
-        ]
         kept = (status != PENDING) & (DONE in status or DONE in self.status)
-        lost: dict[DamagedStore, slice] = {}
+        lost = [c for c in self._lost_status if c.rows.start < stop and start < c.rows.stop]
         read = {
-            role: self._gather_parts(role, start, kept, lost)
+            role: self._gather(role, start, kept, lost)
             # A row that is left out of one role is left out of all.
             for role in (("theta", "x", "context") if skip_damaged else roles)
         }
-        for rows in lost.values():
-            kept[rows] = False
-        errors += lost
-        if errors and not skip_damaged:
-            raise errors[0]
-        if errors:
-            warn(f"Left out the rows of {len(errors)} damaged chunks. {errors[0]}")
+        if lost and not skip_damaged:
+            raise lost[0]
+        if lost:
+            warn(f"Left out the rows of {len(lost)} damaged chunks. {lost[0]}")
+        for chunk in lost:
+            kept[max(chunk.rows.start - start, 0) : chunk.rows.stop - start] = False
         chosen = slice(None) if kept.all() else kept
-        return [
-            as_given({part: torch.from_numpy(rows[chosen]) for part, rows in read[role].items()})
-            for role in roles
-        ]
+        return [as_tensors({k: part[chosen] for k, part in read[role].items()}) for role in roles]
 
-    def _gather_parts(
-        self, role: str, start: int, kept: np.ndarray, lost: dict[DamagedStore, slice]
-    ) -> dict[str, np.ndarray]:
+    def _gather(self, role: str, start: int, kept: np.ndarray, lost: list[DamagedChunk]) -> Parts:
+        """The parts of theta, x or context from row ``start`` on. Damaged chunks join ``lost``."""
         if role != "x" and not len(self.status):
             return {BARE: np.empty((0, len(self.names)), np.float32)} if role == "theta" else {}
         if role == "x" and not kept.any() and DONE not in self.status:
             return {BARE: np.empty((len(kept), 0), np.float32)}
-        failed = (self.status[start : start + len(kept)] == FAILED) & (role == "x")
-        return {
-            part: with_nan(self._gather(name, start, kept & ~failed, lost), failed)
-            for part, name in self._parts(role).items()
-        }
-
-    def _gather(
-        self,
-        name: str,
-        start: int,
-        wanted: np.ndarray,
-        lost: dict[DamagedStore, slice],
-    ) -> np.ndarray:
-        """Rows from ``start`` on, read where a chunk has a ``wanted`` row. Fills ``lost``."""
-        array = self._array(name)
-        values = np.zeros((len(wanted), *array.event), array.dtype)
-        for index, rows, place in array.cover(start, start + len(wanted)):
-            rows = slice(rows.start - start, rows.stop - start)
-            if wanted[rows].any():
-                try:
-                    values[rows] = array.read_chunk(index)[place]
-                except DamagedStore as error:
-                    lost[error] = rows
-        return values
+        failed, parts = (self.status[start : start + len(kept)] == FAILED) & (role == "x"), {}
+        for part, name in self._parts(role).items():
+            values, damaged = self._array(name).read(start, kept & ~failed)
+            parts[part] = with_nan(values, failed)
+            lost += damaged
+        return parts
 
     def _parts(self, role: str) -> dict[str, str]:
         """The array of each part of theta, x or context. No part's name is ever used as a path."""
@@ -217,7 +185,7 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def _names_parts(parts: Any) -> bool:
+def _names_parts(parts: object) -> bool:
     return isinstance(parts, dict) and all(
         isinstance(names, list) and all(isinstance(name, str) for name in names)
         for names in (parts.get("x"), parts.get("context"))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import os
 import pickle
-import random
 import sys
 import sysconfig
 import tempfile
@@ -16,6 +14,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any
 
 import cloudpickle
@@ -30,7 +29,8 @@ from .simulator import Simulator
 from .spawning import Spawner
 
 _PRELOADED = ["numpy.ma", "numpy.random", f"{__package__}.command", __name__]
-_SERVERS = {False: ForkServer(_PRELOADED), True: ForkServer([*_PRELOADED, "sbitool._tensors"])}
+_PROGRAM_SERVER = ForkServer(_PRELOADED)
+_FUNCTION_SERVER = ForkServer([*_PRELOADED, f"{__package__}.seeding", "sbitool._tensors"])
 _SPAWNER = Spawner()
 _SECONDS_PER_LOOK = 0.2
 _ONE_WORKER = "Use one worker (num_workers=1, with no timeout or client)"
@@ -43,25 +43,33 @@ class _Stopped(Exception):
 class Worker:
     """One subprocess that makes calls, and is replaced when it dies or runs out of time."""
 
-    def __init__(self, simulator: Simulator, packed: bytes, seed: int, threads: int) -> None:
-        self.server = _SERVERS[simulator.needs_torch] if _can_fork() else _SPAWNER
-        self.timeout = simulator.kill_after
+    def __init__(self, simulator: Simulator, packed: bytes, seed: int, threads: int = 1) -> None:
+        forking = _PROGRAM_SERVER if simulator.is_program else _FUNCTION_SERVER
+        self.server = forking if _can_fork() else _SPAWNER
         self.stopping = threading.Event()
         self.was_replaced = False
-        self._main = functools.partial(_work, packed, seed, _surroundings(threads))
-        self._runs_programs = not simulator.needs_torch
+        self._is_program = simulator.is_program
+        # A program is timed by its worker, which can then report its standard error.
+        self._timeout = None if simulator.is_program else simulator.timeout
+        self._life = _Life(packed, seed, threads)
         self._leftovers = ExitStack()
         self._pid: int | None = None
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def attempt(self, call: Call) -> Outcome:
         if self._pid is None:
             self._start()
         try:
             self._connection.send(call)
-            return self._receive(self.timeout)
+            return self._receive(self._timeout)
         except TimeoutError:
             self.stop()
-            reason = f"timed out: no result after {self.timeout:g} s"
+            reason = f"timed out: no result after {self._timeout:g} s"
         except (EOFError, OSError):
             reason = f"{describe_exit(self.stop())}: the simulator's process died"
         self.was_replaced = True
@@ -78,12 +86,11 @@ class Worker:
 
     def _start(self) -> None:
         self._pid, self._connection = self.server.start_worker()
-        scratch = None
-        if self._runs_programs:  # a worker that is killed cannot remove its programs' folders
+        if self._is_program:  # a worker that is killed cannot remove its programs' folders
             self._leftovers.enter_context(GUARD.watching(self._pid))
-            scratch = self._leftovers.enter_context(scratch_folder())
+            self._life.scratch = self._leftovers.enter_context(scratch_folder())
         try:
-            self._connection.send_bytes(pickle.dumps(functools.partial(self._main, scratch)))
+            self._connection.send_bytes(pickle.dumps(self._life))
             problem = self._receive(None)
         except (EOFError, OSError):
             problem = f"it {describe_exit(self.stop())}"
@@ -190,19 +197,12 @@ def _dumps(simulator: Simulator) -> bytes:
 class _Pickler(cloudpickle.Pickler):
     """Keeps the global generators global; SciPy's distributions, for one, refer to NumPy's."""
 
-    def reducer_override(self, item: Any) -> Any:
-        for index, generator in enumerate(_global_generators()):
-            if item is generator:
-                return _global_generator, (index,)
+    kept = {id(resolve_name(name)): name for name in ("numpy.random.mtrand:_rand", "random:_inst")}
+
+    def reducer_override(self, item: object) -> object:
+        if id(item) in self.kept:
+            return resolve_name, (self.kept[id(item)],)
         return super().reducer_override(item)
-
-
-def _global_generators() -> tuple[Any, Any]:
-    return np.random.mtrand._rand, random._inst  # type: ignore[attr-defined]
-
-
-def _global_generator(index: int) -> Any:
-    return _global_generators()[index]
 
 
 def _can_fork() -> bool:
@@ -217,47 +217,43 @@ def _has_ended(pid: int | None) -> bool:
         return True
 
 
-def _surroundings(threads: int) -> tuple[Any, ...]:
-    """What a worker takes over from the caller, since its server may be older than this run."""
-    torch = sys.modules.get("torch")
-    return (
-        os.path.realpath("."),
-        dict(os.environ),
-        sys.path,
-        threads,
-        torch and str(torch.get_default_dtype()),
-    )
+class _Life:
+    """A worker's main function. It brings the caller's surroundings, as a server may be older."""
 
+    def __init__(self, packed: bytes, seed: int, threads: int) -> None:
+        self.packed, self.seed, self.threads = packed, seed, threads
+        self.surroundings = os.path.realpath("."), dict(os.environ), sys.path
+        torch = sys.modules.get("torch")
+        self.dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else "float32"
+        self.scratch: str | None = None
 
-def _work(
-    packed: bytes,
-    seed: int,
-    surroundings: tuple[Any, ...],
-    scratch: str | None,
-    connection: Connection,
-) -> None:
-    """A worker's life: say whether the simulator loaded, then answer calls until it is killed."""
-    try:
-        directory, environment, sys.path[:], threads, dtype = surroundings
+    def __call__(self, connection: Connection) -> None:
+        """Say whether the simulator loaded, then answer calls until the worker is killed."""
+        try:
+            runner = self._load()
+        except Exception as error:
+            connection.send(f"{type(error).__name__}: {error}")
+            return
+        connection.send("")
+        with runner.borrowed():
+            while True:
+                outcome = runner.make(connection.recv())
+                sys.stdout.flush()
+                connection.send(outcome)
+
+    def _load(self) -> Runner:
+        directory, environment, sys.path[:] = self.surroundings
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
-        if scratch:
-            tempfile.tempdir, GUARD.needed = scratch, False
-        runner = Runner(pickle.loads(packed), seed)
-        if runner.simulator.needs_torch:
-            import torch
+        runner = Runner(pickle.loads(self.packed), self.seed)
+        if runner.simulator.is_program:
+            tempfile.tempdir, GUARD.needed = self.scratch, False
+            return runner
+        import torch
 
-            if "OMP_NUM_THREADS" not in environment:
-                threadpool_limits(threads)
-                torch.set_num_threads(threads)
-            torch.set_default_dtype(getattr(torch, (dtype or "float32").removeprefix("torch.")))
-    except Exception as error:
-        connection.send(f"{type(error).__name__}: {error}")
-        return
-    connection.send("")
-    with runner.borrowed():
-        while True:
-            outcome = runner.attempt(connection.recv())
-            sys.stdout.flush()
-            connection.send(outcome)
+        if "OMP_NUM_THREADS" not in environment:
+            threadpool_limits(self.threads)
+            torch.set_num_threads(self.threads)
+        torch.set_default_dtype(getattr(torch, self.dtype))
+        return runner

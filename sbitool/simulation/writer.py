@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from .._messages import listed, warn
 from .._parts import BARE, as_given, label, named
 from .._random import draw_seed
 from ..files.atomic import locked, sync_folder
-from .calls import DEFAULT_BATCHES, Call, Outcome, Shapes
-from .chunks import ChunkedArray, DamagedStore, rows_per_chunk, write_json
+from .calls import DEFAULT_BATCHES, Batches, Call, Outcome, Schedule, Shapes
+from .chunks import ChunkedArray, DamagedChunk, rows_per_chunk, write_json
 from .proposals import Proposal, difference
 from .simulator import Parts
 from .sinks import DONE, FAILED, PENDING
@@ -61,45 +61,37 @@ class StoreWriter(Store):
         return named(self.x_shape, "x")
 
     def plan(
-        self,
-        proposal: Proposal,
-        context: Parts,
-        rows: int,
-        seed: int | None,
-        batches: Sequence[Sequence[int]] | None,
-    ) -> Call:
-        """Start, resume or extend the store, and return all of its theta and context."""
+        self, source: Proposal, context: Parts, rows: int, seed: int | None, batches: Batches | None
+    ) -> Schedule:
+        """Start, resume or extend the store."""
         wanted: dict[str, Any] = {
-            "names": proposal.names,
-            "proposal": proposal.record(),
+            "names": source.names,
+            "proposal": source.record(),
             "seed": self.record.get("seed") if seed is None else seed,
             "batch_sizes": batches and [list(step) for step in batches],
         }
         with self._writing():
-            if not len(self) and not self._damaged_status:
+            if not len(self) and not self._lost_status:
                 self._start(wanted, list(context))
             self._check_same(wanted)
             planned = len(self.status)
-            run = Call(0, proposal.draw(max(rows, planned), self.record["seed"]), context)
+            run = Call(0, source.draw(max(rows, planned), self.record["seed"]), context)
             if planned:
-                run = self._adopt(run, proposal)
-                self._forget_damaged_rows()
+                run = self._resume(run, source)
             if rows > planned:
                 self._extend(run, planned)
-        return run
+        return Schedule(self.record["seed"], run, self.record["batch_sizes"], self.record["ends"])
 
     def save(self, outcomes: list[Outcome]) -> None:
         outcomes = sorted(outcomes, key=lambda outcome: outcome.start)
-        done = [(start, x) for start, _, x, _, _ in outcomes if x is not None]
-        failed = [
-            (start, np.full(rows, reason.encode(errors="replace").decode(), object))
-            for start, rows, x, reason, _ in outcomes
-            if x is None
-        ]
-        first, last = outcomes[0].start, max(start + rows for start, rows, *_ in outcomes)
-        status = self.status[first:last].copy()
-        for start, rows, x, _, _ in outcomes:
-            status[start - first : start - first + rows] = FAILED if x is None else DONE
+        done, failed, status = [], [], self.status.copy()
+        for start, rows, x, reason, _ in outcomes:
+            status[start : start + rows] = FAILED if x is None else DONE
+            if x is None:
+                failed += [(start, np.full(rows, reason.encode(errors="replace").decode(), object))]
+            else:
+                done += [(start, x)]
+        first, last = outcomes[0].start, outcomes[-1].span.stop
         with self._writing():
             if done and DONE not in self.status:
                 self._create_x(done[0][1])
@@ -107,8 +99,8 @@ class StoreWriter(Store):
                 array = self._widened(name, np.result_type(*{x[part].dtype for _, x in done}))
                 array.update([(start, x[part]) for start, x in done], self.status == DONE)
             self._array("reason").update(failed)
-            self._array("status").update([(first, status)])
-        self.status[first:last] = status
+            self._array("status").update([(first, status[first:last])])
+        self.status = status
 
     def reopen(self, rows: slice) -> None:
         self.status[rows] = PENDING
@@ -116,12 +108,7 @@ class StoreWriter(Store):
 
     def _start(self, wanted: dict[str, Any], context: list[str]) -> None:
         """Begin afresh: a store with no finished row binds nobody to its settings."""
-        self.record = {
-            "format": FORMAT,
-            "format_version": 1,
-            "made_with": _RELEASES,
-            **wanted,
-        }
+        self.record = {"format": FORMAT, "format_version": 1, "made_with": _RELEASES, **wanted}
         self.record["seed"] = draw_seed() if wanted["seed"] is None else wanted["seed"]
         self.record["batch_sizes"] = wanted["batch_sizes"] or list(map(list, DEFAULT_BATCHES))
         self._name_parts([BARE], context)
@@ -162,25 +149,23 @@ class StoreWriter(Store):
             "Resume with the same one, or use another folder."
         )
 
-    def _adopt(self, run: Call, proposal: Proposal) -> Call:
+    def _resume(self, run: Call, source: Proposal) -> Call:
         """``run`` with the stored theta and context, once it is shown to be the same run."""
         arrays = {part: self._array(name) for part, name in self._parts("context").items()}
         was = as_given({part: f"{array.dtype} {array.event}" for part, array in arrays.items()})
         now = as_given({part: f"{c.dtype} {c.shape[1:]}" for part, c in run.context.items()})
         if was != now:
             self._refuse("context", f"a row was {was or 'absent'}, and is now {now or 'absent'}")
-        lost: list[tuple[ChunkedArray, int, slice, np.ndarray]] = []
+        planned, repairs = len(self.status), []
 
         def stored(array: ChunkedArray, given: np.ndarray) -> np.ndarray:
-            whole = np.resize(given, (run.rows, *array.event))
-            for index, rows, place in array.cover(0, len(self.status)):
-                try:
-                    whole[rows] = array.read_chunk(index)[place]
-                except DamagedStore:
-                    if rows.stop > len(given):
-                        raise
-                    lost.append((array, index, rows, given[rows]))
-            return whole
+            values, lost = array.read(0, np.ones(planned, bool))
+            for chunk in lost:
+                if min(chunk.rows.stop, planned) > len(given):
+                    raise chunk
+                values[chunk.rows] = given[:planned][chunk.rows]
+                repairs.append((array, chunk, values[chunk.rows]))
+            return np.concatenate([values, given[planned:]], dtype=given.dtype)
 
         context = {part: stored(arrays[part], given) for part, given in run.context.items()}
         for part, given in run.context.items():
@@ -191,41 +176,35 @@ class StoreWriter(Store):
         # Another device may not repeat the draws, but they are all that tells two priors of the
         # user's own class apart.
         theta = stored(self._array("theta"), run.theta)
-        first = theta[: min(len(self.status), self._array("theta").chunk_rows)]
+        first = theta[: min(planned, self._array("theta").chunk_rows)]
         close = np.isclose(first, run.theta[: len(first)], rtol=1e-6, atol=1e-4 * first.std(axis=0))
-        if proposal.is_prior and self.record["made_with"] == _RELEASES and not close.all():
+        if source.is_prior and self.record["made_with"] == _RELEASES and not close.all():
             row = np.argwhere(~close)[0, 0]
             draws = f"[{listed(theta[row])}], and is now [{listed(run.theta[row])}]"
             self._refuse("prior", f"its draw {row} was {draws}")
-        for array, index, rows, values in lost:
-            self._forget(array, index, rows)
-            array.update([(rows.start, values)])
+        self._forget_damaged_results()
+        for array, chunk, values in repairs:
+            self._forget(chunk)
+            array.update([(chunk.rows.start, values)])
         return Call(0, theta, context)
 
-    def _forget_damaged_rows(self) -> None:
-        array = self._array("status")
-        for index, rows, _ in array.cover(0, len(self.status)):
-            if index in self._damaged_status:
-                self._forget(array, index, rows)
-        self._damaged_status = {}
+    def _forget_damaged_results(self) -> None:
+        while self._lost_status:
+            self._forget(self._lost_status.pop(0))
         parts = self._parts("x").values() if DONE in self.status else ()
         for name, status in (dict.fromkeys(parts, DONE) | {"reason": FAILED}).items():
-            array = self._array(name)
-            for index, rows, _ in array.cover(0, len(self.status)):
+            for index, rows, _ in self._array(name).cover(0, len(self.status)):
                 try:
-                    array.read_chunk(index)
-                except DamagedStore:
+                    self._array(name).read_chunk(index)
+                except DamagedChunk as chunk:
                     if status in self.status[rows]:
-                        self._forget(array, index, rows)
-                    array.discard(index)
+                        self._forget(chunk)
+                    chunk.file.unlink(missing_ok=True)
 
-    def _forget(self, array: ChunkedArray, index: int, rows: slice) -> None:
-        warn(
-            f"Chunk {index} of {array.folder} is damaged or missing, so rows {rows.start} to "
-            f"{rows.stop - 1} are simulated again."
-        )
-        array.discard(index)
-        self.reopen(rows)
+    def _forget(self, chunk: DamagedChunk) -> None:
+        warn(f"{chunk.fact} are simulated again.")
+        chunk.file.unlink(missing_ok=True)
+        self.reopen(chunk.rows)
 
     def _extend(self, run: Call, planned: int) -> None:
         rows, added = run.rows, np.full(run.rows - planned, PENDING, np.uint8)

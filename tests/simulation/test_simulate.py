@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sbitool import BoxUniform, SbiWarning, Simulator, simulate
-from sbitool.simulation.calls import DEFAULT_BATCHES, spans
-from sbitool.simulation.seeding import CallSeed
+from sbitool.simulation.calls import DEFAULT_BATCHES, Schedule
+from sbitool.simulation.simulator import CallSeed
 from tests.simulation.models import global_noise, same
 
 
@@ -81,7 +81,7 @@ def test_a_longer_run_begins_with_a_shorter_one(box):
 @given(st.lists(st.integers(1, 8000), min_size=1, max_size=4, unique=True), st.integers(0, 700))
 def test_calls_cover_each_row_once(ends, size):
     batches = ((0, size),) if size else DEFAULT_BATCHES
-    starts, stops = zip(*spans(batches, sorted(ends)), strict=True)
+    starts, stops = zip(*Schedule(0, None, batches, sorted(ends)).spans(), strict=True)
     assert starts == (0, *stops[:-1]) and set(ends) <= set(stops) and stops[-1] == max(ends)
     assert all(
         0 < stop - start <= (size or 1000) for start, stop in zip(starts, stops, strict=True)
