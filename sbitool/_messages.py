@@ -61,14 +61,14 @@ def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def listed(items: Iterable[Any], most: int = 10) -> str:
+def listed(items: Iterable[object], most: int = 10) -> str:
     """The first few items, and a count of the rest."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + rest
 
 
-def check_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+def check_choice(name: str, value: object, choices: Iterable[str]) -> str:
     """Return ``value``, or raise an error with the nearest valid choice."""
     choices = list(choices)
     if isinstance(value, str) and value in choices:

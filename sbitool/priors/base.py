@@ -15,15 +15,7 @@ from torch.distributions import constraints
 
 from .._messages import check_count, listed
 from .._random import Stream, draw_seed, seeded
-from .._tensors import (
-    Constant,
-    Device,
-    as_floats,
-    as_shape,
-    as_tensor,
-    resolve_device,
-    to_device,
-)
+from .._tensors import Constant, Device, as_floats, as_shape, as_tensor, resolve_device, to_device
 from .._torch_settings import own_settings
 from .bijection import Bijection
 from .constraints import Constraints, holds
@@ -146,7 +138,7 @@ class BasePrior(nn.Module):
             theta[:, start : start + own.dim] = draws.to(theta.dtype).to(theta.device)
         return self.space.as_draws(theta)
 
-    def _rows(self, theta: Any) -> Tensor:
+    def _rows(self, theta: object) -> Tensor:
         by_name = self.names if self.named else None
         rows = as_floats(as_tensor(theta, "theta", by_name))
         if self.dim == 1 and (rows.ndim == 0 or (rows.ndim == 1 and len(rows) != 1)):

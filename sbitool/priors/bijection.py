@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Bijection(nn.Module):
         super().__init__()
         self.columns = [list(columns) for columns, _ in placed]
         parts = [part for _, part in placed]
-        self.parts: Any = nn.ModuleList(parts)
+        self.parts = cast(Sequence[Part], nn.ModuleList(parts))
         order = [column for columns in self.columns for column in columns]
         self.dim, self._shuffled = len(order), order != sorted(order)
         self._sizes = [len(columns) for columns in self.columns]
@@ -72,6 +72,11 @@ class Bijection(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.order.device
+
+    def placed(self, start: int = 0) -> list[Placed]:
+        """Each part with its columns, where these come after ``start`` others."""
+        shifted = ([start + column for column in columns] for columns in self.columns)
+        return list(zip(shifted, self.parts, strict=True))
 
     def gather(self, name: str) -> Tensor:
         """One of the numbers that every column has, ``(d,)`` in float64 on the host."""
@@ -122,7 +127,9 @@ class Bijection(nn.Module):
             )
         return self.clip(theta.to(self.device).double() if wide else theta.float().to(self.device))
 
-    def unconstrain(self, theta: Tensor, jitter: Any = None) -> tuple[Tensor, Tensor]:
+    def unconstrain(
+        self, theta: Tensor, jitter: Tensor | float | None = None
+    ) -> tuple[Tensor, Tensor]:
         """``(..., d)`` to u ``(..., d)`` and log|du/dtheta| ``(...,)``.
 
         A discrete entry lands in its cell of the distribution function at ``jitter``, which is in
@@ -161,8 +168,7 @@ class Bijection(nn.Module):
         return joined.sum(-1).float().to(self.device)
 
     def describe(self) -> dict[str, Any]:
-        pairs = zip(self.columns, self.parts, strict=True)
-        parts = [{"columns": columns, **part.describe()} for columns, part in pairs]
+        parts = [{"columns": columns, **part.describe()} for columns, part in self.placed()]
         return {"wide": self.wide, "parts": parts}
 
 

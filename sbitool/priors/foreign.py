@@ -54,7 +54,7 @@ class Foreign:
             self._takes_tensors = not self._takes_tensors
             self.log_prob(self._example.reshape(2, -1))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Foreign:
+    def __deepcopy__(self, memo: object) -> Foreign:
         return self
 
     def _draw(self, count: int) -> Any:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from .._tensors import Constant, ndtri
@@ -50,7 +52,8 @@ class Part(nn.Module):
     def __init__(self, numbers: dict[str, Any], exact: bool = True, sides: str = "none") -> None:
         super().__init__()
         self.exact, self.sides = exact, sides
-        self.numbers = nn.ModuleDict({name: Constant(numbers[name]) for name in sorted(numbers)})
+        constants = nn.ModuleDict({name: Constant(numbers[name]) for name in sorted(numbers)})
+        self.numbers = cast(Mapping[str, Constant], constants)
         self.dim = len(numbers["mean"])
 
     @classmethod
@@ -59,12 +62,13 @@ class Part(nn.Module):
         return cls({k: np.asarray(v, float)[None] for k, v in numbers.items()}, exact, sides)
 
     def read(self, like: Tensor, *names: str) -> list[Tensor]:
-        constants: Any = self.numbers
-        return [constants[name].like(like) for name in names]
+        return [self.numbers[name].like(like) for name in names]
 
     def on_host(self) -> dict[str, Tensor]:
-        constants: Any = self.numbers
-        return {name: constant.exact() for name, constant in constants.items()}
+        return {name: constant.exact() for name, constant in self.numbers.items()}
+
+    def with_numbers(self, **numbers: ArrayLike) -> Self:
+        return type(self)(self.on_host() | numbers, self.exact, self.sides)
 
     @property
     def discrete(self) -> list[bool]:
@@ -127,7 +131,7 @@ Placed = tuple[list[int], Part]  # a part and the columns of theta that it cover
 
 def join_alike(placed: list[Placed]) -> list[Placed]:
     """Join the columns of each family, so that a box of any size is a few operations."""
-    groups: dict[Any, list[Placed]] = {}
+    groups: dict[object, list[Placed]] = {}
     for index, (columns, part) in enumerate(placed):
         shapes = tuple(array.shape[1:] for array in part.on_host().values())
         key = (part.kind, part.exact, part.sides, shapes) if part.columnwise else index
@@ -137,5 +141,5 @@ def join_alike(placed: list[Placed]) -> list[Placed]:
         first, arrays = group[0][1], [part.on_host() for _, part in group]
         numbers = {name: torch.cat([each[name] for each in arrays]) for name in arrays[0]}
         columns = [column for own, _ in group for column in own]
-        joined.append((columns, type(first)(numbers, first.exact, first.sides)))
+        joined.append((columns, first.with_numbers(**numbers)))
     return joined

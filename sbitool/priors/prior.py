@@ -14,13 +14,7 @@ from torch import Tensor
 from .._constraint_text import Constraint, parse_constraint
 from .._messages import listed, warn
 from .._random import Stream, seeded
-from .._tensors import (
-    Constant,
-    Device,
-    as_tensor,
-    as_theta,
-    column_names,
-)
+from .._tensors import Constant, Device, as_tensor, as_theta, column_names
 from .._torch_settings import own_settings
 from .base import BasePrior
 from .bijection import Bijection, build_bijection
@@ -104,18 +98,16 @@ class Prior(BasePrior):
         cuts: list[Constraint] = []
         for (key, _), member in zip(entries, members, strict=True):
             start = len(found)
-            for columns, part in zip(member.space.columns, member.space.parts, strict=True):
-                placed.append(([start + column for column in columns], part))
+            placed += member.space.placed(start)
             foreign += [(start + first, own) for first, own in member.foreign]
             if member.constraints is not None:
                 cuts += [constraint.shifted(start) for constraint in member.constraints.each]
-            if not named:
-                default = [f"theta_{start + index}" for index in range(member.dim)]
-                found += member.names if member.named else default
+            if named:
+                found += [f"{key}_{i}" if member.dim > 1 else str(key) for i in range(member.dim)]
+            elif member.named:
+                found += member.names
             else:
-                found += (
-                    [str(key)] if member.dim == 1 else [f"{key}_{i}" for i in range(member.dim)]
-                )
+                found += [f"theta_{start + index}" for index in range(member.dim)]
         given = named or names is not None or any(member.named for member in members)
         found = found if names is None else _read_names(names, len(found))
         texts = [constraints] if isinstance(constraints, str) else constraints or ()
@@ -138,7 +130,7 @@ class Prior(BasePrior):
         # A parameter that is independent of those in the constraints keeps its exact moments.
         moved = torch.zeros(self.dim, dtype=torch.bool)
         moved[[column for constraint in constraints.each for column in constraint.columns]] = True
-        for columns, part in zip(self.space.columns, self.space.parts, strict=True):
+        for columns, part in self.space.placed():
             moved[columns] |= not (part.columnwise and part.exact)
         self.moments = Constant(torch.where(moved, moments, self.moments.exact()))
         self.constraints = constraints
@@ -153,7 +145,7 @@ def _read_names(names: Sequence[str], dim: int) -> list[str]:
     return found
 
 
-def _read_entry(key: Any, entry: Any, labelled: bool) -> BasePrior:
+def _read_entry(key: object, entry: object, labelled: bool) -> BasePrior:
     try:
         return _read(entry)
     except (ValueError, TypeError) as error:
@@ -262,7 +254,7 @@ def as_prior(prior: Any, device: Device | None = None) -> BasePrior:
     return copy.deepcopy(prior).to(prior.device if device is None else device)
 
 
-def build_prior(description: dict[str, Any], own: Any = None) -> BasePrior:
+def build_prior(description: dict[str, Any], own: object = None) -> BasePrior:
     """The prior that ``describe`` described, on the CPU and ready for ``load_state_dict``.
 
     ``own`` is needed only if the prior held a class of the user's: it is that object, or the

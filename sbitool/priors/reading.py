@@ -74,7 +74,7 @@ _SCIPY: dict[str, Callable[..., Part | None]] = {
 }
 
 
-def take_apart(source: Any) -> list[Part] | None:
+def take_apart(source: object) -> list[Part] | None:
     """The parts of a known distribution, in the order of its columns; None for an unknown one."""
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # SciPy's, about the far tails
@@ -113,7 +113,7 @@ def _torch_name(source: Distribution) -> str | None:
     return base.__name__ if pyro_twin or unchanged else None
 
 
-def torch_device(source: Any) -> torch.device | None:
+def torch_device(source: object) -> torch.device | None:
     """Where a torch distribution keeps its numbers."""
     for value in vars(source).values() if isinstance(source, Distribution) else ():
         device = value.device if isinstance(value, Tensor) else torch_device(value)
@@ -186,9 +186,8 @@ def _torch_column(source: Any, column: int) -> Part | None:
     )
     part = _table(lambda p: call(source.icdf, 1 - p if falling else p), log_density, low, high)
     with suppress(NotImplementedError):
-        moments = {"mean": source.mean, "sd": source.stddev}
-        own = {key: _array(value).reshape(-1)[[column]] for key, value in moments.items()}
-        part = part and Tabulated({**part.on_host(), **own}, sides=part.sides)
+        mean, sd = (_array(moment).ravel()[[column]] for moment in (source.mean, source.stddev))
+        part = part and part.with_numbers(mean=mean, sd=sd)
     return part
 
 
@@ -247,7 +246,7 @@ def _listed(values: np.ndarray, log_mass: Function) -> Part | None:
 
 
 def _table(
-    quantile: Function, log_density: Function, *numbers: Any, **moments: float
+    quantile: Function, log_density: Function, *numbers: float, **moments: float
 ) -> Part | None:
     """A table, if it reproduces the density: one with jumps or gaps may not."""
     loc, scale = numbers[2:] or (0.0, 1.0)

@@ -173,11 +173,7 @@ class TruncatedNormal(Tabulated):
             pull=peak,
             sigma=sd,
             offset=standard.logpdf(peak) - math.log(sd),
-        ).within(low, high)
-
-    def within(self, low: float, high: float) -> Self:
-        bounds = {"low": np.array([low], float), "high": np.array([high], float)}
-        return type(self)({**self.on_host(), **bounds}, self.exact, self.sides)
+        ).with_numbers(low=[float(low)], high=[float(high)])
 
     def log_prob(self, theta: Tensor) -> Tensor:
         peak, pull, sigma, offset = self.read(theta, "peak", "pull", "sigma", "offset")
