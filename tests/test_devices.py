@@ -12,6 +12,7 @@ from torch.distributions import MultivariateNormal, Uniform
 import sbitool
 from sbitool import SNPE, BoxUniform, _tensors, infer, mcmc_transform, posterior_nn, simulate
 from tests import second_device, toy
+from tests.conftest import DEVICES
 
 SMALL = posterior_nn(num_transforms=1, hidden_features=8)
 FEW_CHAINS = {"num_chains": 50, "warmup_steps": 5, "thin": 1}
@@ -123,6 +124,7 @@ def test_julian_dates_keep_their_spread_in_x(device):
     assert draws.mean(0).tolist() == pytest.approx([0.5, 0], abs=0.05)
 
 
+@pytest.mark.parametrize("device", DEVICES[1:], indirect=True)  # the stand-in once is enough
 def test_a_file_from_a_device_opens_where_there_is_none(device, tmp_path):
     inference = toy.trained(None, *toy.pairs(200), 1, density_estimator=SMALL, device=device)
     inference.build_posterior().save(tmp_path / "p.safetensors")

@@ -16,7 +16,11 @@ HEAVY = ["scipy", "pandas", "numba", "pyro", "nflows", "matplotlib", "zarr", "da
 
 
 @pytest.mark.parametrize(
-    "code, unwanted", [("import sbitool", ["torch"]), ("from sbitool import SNPE", HEAVY)]
+    "code, unwanted",
+    [
+        ("import sbitool._prior_text, sbitool._constraint_text", ["torch"]),
+        ("from sbitool import SNPE, BoxUniform, samplers; BoxUniform(0, 1).sample()", HEAVY),
+    ],
 )
 def test_an_import_loads_only_what_it_needs(code, unwanted):
     check = f"{code}; import sys; loaded = set({unwanted}) & set(sys.modules); assert not loaded"

@@ -3,8 +3,6 @@
 import json
 import math
 import pickle
-import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
@@ -132,11 +130,6 @@ def test_any_text_is_read_or_refused(text):
         assert "constraint" in str(error)
     else:
         assert holds(constraint, torch.rand(3, 2)).shape == (3,)
-
-
-def test_a_constraint_is_parsed_without_torch():
-    code = "import sys, sbitool._constraint_text; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_no_simulation_and_no_draw_breaks_a_constraint(tmp_path):

@@ -1,8 +1,6 @@
 """Each form in which a prior can be given, against an independent answer."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -276,12 +274,3 @@ def test_empirical_prior_drops_bad_rows_and_keeps_names():
 def test_bad_input(make, error, words):
     with pytest.raises(error, match=words):
         make()
-
-
-def test_imports_stay_light():
-    code = (
-        "import sys, sbitool._prior_text; assert 'torch' not in sys.modules;"
-        "import sbitool.samplers; from sbitool import BoxUniform; BoxUniform(0, 1).sample();"
-        "assert not {'scipy', 'pyro', 'pandas'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -95,16 +95,6 @@ def test_a_run_that_stops_early_leaves_the_callers_generators_alone(box, threads
         assert torch.equal(torch.get_rng_state(), expected)
 
 
-@pytest.mark.parametrize(("how", "timeout"), [("hang", 1), ("segfault", None)])
-def test_a_crash_or_a_hang_costs_only_its_row(box, processes, how, timeout):
-    limit = simulate(models.own_noise, box, 40, seed=0)[0][:, 0].sort().values[-2].item()
-    with pytest.warns(SbiWarning, match="1 of 40"):
-        expected = simulate(failing("raise", limit), box, 40, seed=0)
-    with pytest.warns(SbiWarning, match="1 of 40"):
-        simulator = Simulator(failing(how, limit), timeout=timeout)
-        assert same(simulate(simulator, box, 40, seed=0, client=processes), expected)
-
-
 def test_killing_a_worker_in_mid_run_changes_nothing(box, processes, tmp_path):
     expected = simulate(Simulator(models.own_noise, batched=False), box, 100, seed=0)
     fatal = expected[0][50]
@@ -118,6 +108,16 @@ def test_killing_a_worker_in_mid_run_changes_nothing(box, processes, tmp_path):
     simulator = Simulator(unlucky, batched=False)
     pairs = simulate(simulator, box, 100, seed=0, client=processes, store=tmp_path / "store")
     assert (tmp_path / "killed").exists() and same(pairs, expected)
+
+
+@pytest.mark.parametrize(("how", "timeout"), [("hang", 1), ("segfault", None)])
+def test_a_crash_or_a_hang_costs_only_its_row(box, processes, how, timeout):
+    limit = simulate(models.own_noise, box, 40, seed=0)[0][:, 0].sort().values[-2].item()
+    with pytest.warns(SbiWarning, match="1 of 40"):
+        expected = simulate(failing("raise", limit), box, 40, seed=0)
+    with pytest.warns(SbiWarning, match="1 of 40"):
+        simulator = Simulator(failing(how, limit), timeout=timeout)
+        assert same(simulate(simulator, box, 40, seed=0, client=processes), expected)
 
 
 def test_an_outage_on_the_cluster_leaves_its_rows_open(box, threads, tmp_path):

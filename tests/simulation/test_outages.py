@@ -86,7 +86,8 @@ def test_retry_failed_runs_those_rows_and_no_others(box, folder, batched):
         return simulate(Simulator(function, batched=batched), box, 300, store=folder, **options)
 
     def fragile(theta, limit):
-        assert (theta[..., 0] < limit).all()
+        if (theta[..., 0] >= limit).any():
+            raise RuntimeError("the solver diverged")
         return theta + torch.randn_like(theta)
 
     with pytest.warns(SbiWarning, match="retry_failed"):

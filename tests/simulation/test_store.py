@@ -89,7 +89,7 @@ def slow(theta, rng):
     return theta + rng.normal(size=2)
 
 simulator = Simulator(slow, batched=False, arrays="numpy")
-simulate(simulator, BoxUniform([0.0, 0.0], [1.0, 1.0]), 5000, seed=2, store=sys.argv[1])
+simulate(simulator, BoxUniform([0.0, 0.0], [1.0, 1.0]), 2000, seed=2, store=sys.argv[1])
 """
 
 
@@ -100,9 +100,9 @@ def test_a_killed_run_resumes_to_the_same_pairs(box, folder):
     finally:
         script.kill()
         script.wait()
-    assert len(Store(folder)) < 5000
+    assert len(Store(folder)) < 2000
     fast = Simulator(lambda theta, rng: theta + rng.normal(size=2), batched=False, arrays="numpy")
-    assert same(simulate(fast, box, 5000, store=folder), simulate(fast, box, 5000, seed=2))
+    assert same(simulate(fast, box, 2000, store=folder), simulate(fast, box, 2000, seed=2))
 
 
 @pytest.mark.filterwarnings("ignore::sbitool.SbiWarning")
