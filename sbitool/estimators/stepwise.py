@@ -12,6 +12,7 @@ from torch.nn import functional
 from .._tensors import Constant, as_floats
 from ..nets.linear_start import LinearStart
 from ..nets.losses import density_loss, softened
+from ..nets.ridge import colouring_of
 from ..training import FitSettings, TensorRows, fit
 from .densities import build_density
 from .spec import EstimatorSpec
@@ -130,10 +131,10 @@ class Stepwise(nn.Module):
 
     def fit(self, u: Tensor, x: Tensor, count: int, budget: int) -> None:
         """Train on about ``budget`` steps of host pairs, of which the first ``count`` matter."""
-        self.middle, near = u[:count].mean(0), _colouring(u[:count]).inverse()
+        self.middle, near = u[:count].mean(0), colouring_of(u[:count]).inverse()
         distance = ((u - self.middle) @ near).square().mean(1).sqrt()
         used = ((distance < _REACH) | (torch.arange(len(u)) < count)).nonzero()[:, 0]
-        self.colouring = _colouring(u[used])
+        self.colouring = colouring_of(u[used])
         self.whitening, relative = self.colouring.inverse().contiguous(), self.colouring @ near
         self.precision = relative @ relative.T
         values = self._by_step(x[: min(count, 300)]).flatten(0, 1).double()
@@ -181,9 +182,3 @@ class Stepwise(nn.Module):
 
 def _loss(density: nn.Module, z: Tensor, context: Tensor) -> Tensor:
     return density_loss(density, z, context, z.new_zeros(()))
-
-
-def _colouring(u: Tensor) -> Tensor:
-    covariance = u.double().T.cov().reshape(u.shape[1], -1)
-    floor = torch.diag(1e-9 * covariance.diagonal() + 1e-20)
-    return torch.linalg.cholesky(covariance + floor).T.float().contiguous()

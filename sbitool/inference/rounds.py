@@ -27,6 +27,7 @@ from . import zoom
 from .blending import blended
 from .emulating import emulated
 from .job import Job
+from .linear_series import linearised
 from .round_folder import RoundFolder
 
 _FINAL_ENSEMBLE = 4
@@ -112,6 +113,10 @@ def run_rounds(
             say(f"Round {number + 1}, {budget - left + size} of {budget}: {_report(done[-1])}")
     if share and job.show_progress_bars:
         say(f"An emulator {_CORRECTS} {share:.0%}.")
+    if not share:
+        posterior, share = linearised(posterior, data, training)
+        if share and job.show_progress_bars:
+            say(f"An autoregression {_CORRECTS} {share:.0%}.")
     if not share:
         posterior, share = blended(job, posterior, data, training)
         if share and job.show_progress_bars:

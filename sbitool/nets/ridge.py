@@ -87,3 +87,19 @@ def typical_rows(rows: Tensor, limit: float) -> Tensor:
     spread = distance.kthvalue(max(1, int(0.9 * len(rows))), 0).values / 1.645
     typical = ((distance <= limit * spread) | (spread == 0)).all(1)
     return typical if typical.float().mean() >= 0.95 else torch.ones_like(typical)
+
+
+def colouring_of(u: Tensor) -> Tensor:
+    """What turns white noise into rows with the covariance of ``u (n, d)``."""
+    covariance = u.double().T.cov().reshape(u.shape[1], -1)
+    floor = torch.diag(1e-9 * covariance.diagonal() + 1e-20)
+    return torch.linalg.cholesky(covariance + floor).T.float().contiguous()
+
+
+def frame_of(u: Tensor) -> Tensor:
+    """``(d + 1, d)``: what whitens the rows ``u (n, d)``, and then their mean."""
+    return torch.cat([colouring_of(u).inverse(), u.mean(0, keepdim=True)])
+
+
+def whitened(u: Tensor, frame: Tensor) -> Tensor:
+    return (u - frame[-1]) @ frame[:-1]

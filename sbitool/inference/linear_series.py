@@ -1,0 +1,43 @@
+"""After the last round: a series' closed-form likelihood, as far as held-out pairs favour it."""
+
+from __future__ import annotations
+
+import torch
+
+from .._messages import quietly
+from .._random import Stream
+from ..data import Dataset, row_hashes
+from ..estimators.autoregression import Autoregression
+from ..nets.ridge import frame_of
+from ..posteriors import Posterior
+from ..posteriors.direct import effective_size
+from ..posteriors.nearby import Nearby, is_near
+from ..posteriors.product import parts_of
+from ..posteriors.proposals import PriorOverProposal, pooled
+from .blending import good_shares
+
+_DRAWS, _LEAST_EFFECTIVE = 4096, 40
+_LEAST_PAIRS, _MOST_PAIRS = 20, 600
+
+
+@torch.no_grad()
+def linearised(posterior: Posterior, data: Dataset, seed: int) -> tuple[Posterior, float]:
+    """The flow that was trained on ``data``, corrected; and the autoregression's share."""
+    flow, held_out, stream = posterior.estimator, posterior.record.held_out, Stream(seed)
+    long = flow.kind == "npe" and flow.reader.compressions and Autoregression.suits(data.layout)
+    if not (long and held_out):
+        return posterior, 0.0
+    unseen = torch.isin(*(torch.from_numpy(row_hashes(d.theta)).long() for d in (data, held_out)))
+    with quietly():
+        frame = frame_of(posterior.draw(posterior.given(), _DRAWS, stream)[0][0].cpu())
+        near = held_out[is_near(flow, held_out, frame.to(flow.device)).cpu()][:_MOST_PAIRS]
+        if len(near) < _LEAST_PAIRS:
+            return posterior, 0.0
+        likelihood = Autoregression.fitted(data[data.usable() & ~unseen], flow.bijection, frame)
+        correction = parts_of(posterior, PriorOverProposal)[0]
+        nearby = Nearby(likelihood, likelihood.frame, flow, correction)
+        for share in good_shares(posterior, likelihood, near, stream):
+            pool = posterior.changed(product=pooled(posterior.product, nearby, share))
+            if effective_size(pool.given().weighted_draws(_DRAWS, stream)[1]) >= _LEAST_EFFECTIVE:
+                return pool, share
+    return posterior, 0.0
