@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,17 @@ FAULT, BAD_INPUT, FAILED_CHECK = 1, 2, 3
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")]
+
+
+def _command(work: Callable[..., int | None]) -> Callable[..., None]:
+    """Register ``work`` as a command that exits with its status."""
+
+    @app.command()
+    @wraps(work)
+    def command(**arguments: Any) -> None:
+        raise typer.Exit(_status_of(partial(work, **arguments)))
+
+    return command
 
 
 def _print_version(asked: bool) -> None:
@@ -38,19 +49,15 @@ def _commands(
     """Simulation-based inference: from a simulator or its stored runs to a checked posterior."""
 
 
-@app.command()
+@_command
 def demo(out: Out = Path("demo")) -> None:
     """Fit an epidemic model to a boarding school's influenza outbreak of 1978."""
+    from .examples.demo import run_demo
 
-    def work() -> None:
-        from .examples.demo import run_demo
-
-        _show(run_demo(out), out)
-
-    raise typer.Exit(_status_of(work))
+    _show(run_demo(out), out)
 
 
-@app.command()
+@_command
 def run(
     configs: Annotated[list[Path], typer.Argument(metavar="CONFIG...", help="YAML files.")],
     out: Out,
@@ -59,12 +66,11 @@ def run(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as seed=1."),
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if a check fails.")] = False,
-) -> None:
+) -> int:
     """Go from a config to a posterior, its draws and a report. Run again, it resumes."""
+    from .batch.config import about, load_config
 
     def work(path: Path, folder: Path) -> int:
-        from .batch.config import about, load_config
-
         config = load_config(path, assignments or ())
         from .batch.run import run
 
@@ -81,10 +87,10 @@ def run(
     failed = {str(path): status for path, status in statuses.items() if status}
     if failed and len(configs) > 1:
         say(f"{len(failed)} of {len(statuses)} configs failed: {', '.join(failed)}")
-    raise typer.Exit(min(failed.values(), default=0))
+    return min(failed.values(), default=0)
 
 
-@app.command()
+@_command
 def sample(
     posterior: Annotated[Path, typer.Argument(metavar="POSTERIOR", help="A saved posterior.")],
     observed: Annotated[
@@ -99,64 +105,48 @@ def sample(
     ] = None,
 ) -> None:
     """Print draws from a saved posterior as CSV."""
+    from .batch.draws import sample_as_csv
 
-    def work() -> None:
-        from .batch.draws import sample_as_csv
-
-        sys.stdout.writelines(sample_as_csv(posterior, observed, count, seed, context))
-        sys.stdout.flush()
-
-    raise typer.Exit(_status_of(work))
+    sys.stdout.writelines(sample_as_csv(posterior, observed, count, seed, context))
+    sys.stdout.flush()
 
 
-@app.command()
+@_command
 def sweep(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file with a sweep key.")],
     out: Out,
 ) -> None:
     """Search a config's settings, and keep the best config and its posterior. It resumes."""
+    from .batch.config import about, load_config
 
-    def work() -> None:
-        from .batch.config import about, load_config
+    loaded = load_config(config)
+    from .batch.sweep import sweep
 
-        loaded = load_config(config)
-        from .batch.sweep import sweep
-
-        with about(config):
-            _show(sweep(loaded, out), out)
-
-    raise typer.Exit(_status_of(work))
+    with about(config):
+        _show(sweep(loaded, out), out)
 
 
-@app.command()
+@_command
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write.")] = Path(),
 ) -> None:
     """Write a commented config and a model that run as they are."""
+    from .examples.starter import write_starter
 
-    def work() -> None:
-        from .examples.starter import write_starter
-
-        print("Wrote", *write_starter(folder))
-        print(f"Next: sbitool run {folder / 'config.yaml'} --out {folder / 'results'}")
-
-    raise typer.Exit(_status_of(work))
+    print("Wrote", *write_starter(folder))
+    print(f"Next: sbitool run {folder / 'config.yaml'} --out {folder / 'results'}")
 
 
-@app.command()
+@_command
 def doctor(
     device: Annotated[
         str | None, typer.Option(metavar="D", help="Such as cuda:1. By default, CPU and GPUs.")
     ] = None,
-) -> None:
+) -> int:
     """Run the main job briefly on this machine, and print its versions, engines and speed."""
+    from .doctor import examine
 
-    def work() -> int:
-        from .doctor import examine
-
-        return 0 if examine(device) else FAULT
-
-    raise typer.Exit(_status_of(work))
+    return 0 if examine(device) else FAULT
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import sbitool
 
 from .._parts import named
+from ..files.atomic import write_atomically
 from ..files.reading import check_file, split_source
 from ..files.writing import draws_as_csv
 from .inputs import Files
@@ -27,15 +28,13 @@ def draw(
 ) -> Iterator[np.ndarray]:
     """``(count, d)`` draws for each observation, or for the default one, in bounded memory."""
     if observed is None or len(observed) == 1:
-        x, context = (observed.given(), observed.given("context")) if observed else (None, None)
-        yield posterior.sample((count,), x, seed=seed, context=context).cpu().numpy()
+        given = observed.given() if observed else {}
+        yield posterior.sample((count,), seed=seed, **given).cpu().numpy()
         return
     step = max(1, _MOST_VALUES_AT_ONCE // (count * len(posterior.names)))
     for start in range(0, len(observed), step):
         rows, block_seed = observed[start : start + step], None if seed is None else seed + start
-        block = posterior.sample_batched(
-            (count,), rows.given(), block_seed, context=rows.given("context")
-        )
+        block = posterior.sample_batched((count,), seed=block_seed, **rows.given())
         yield from block.cpu().numpy().swapaxes(0, 1)
 
 
@@ -65,13 +64,7 @@ def write_samples(
             yield draws
 
     # The text for thousands of observations need not fit in memory.
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.writelines(draws_as_csv(posterior.names, estimated(), numbered))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, draws_as_csv(posterior.names, estimated(), numbered))
     return estimates
 
 

@@ -122,7 +122,8 @@ class RunFolder:
 
     def _begin(self) -> None:
         # In this order, so that no kill leaves old results under the new settings.
-        (self.path / "summary.json").unlink(missing_ok=True)
+        for stale in self.path / "summary.json", *self.path.glob(".samples.csv.*.tmp"):
+            stale.unlink(missing_ok=True)
         if self.changed & _RETRAINING_KEYS and self.work.exists():
             shutil.rmtree(self.work)
         self.save_record()

@@ -11,7 +11,7 @@ import torch
 from .._parts import as_given
 from ..data import Dataset, groups_of
 from ..estimators import EstimatorSpec
-from .rows import Pairs
+from .rows import Rows
 
 CHECK_ROWS = 1000
 SCARCE_ROWS = 10_000
@@ -34,13 +34,13 @@ class Split(NamedTuple):
         return slice(None) if self.scarce else self.folds[0].trained_on
 
 
-def split(pairs: Pairs, spec: EstimatorSpec, seed: int) -> Split:
+def split(pairs: Rows, spec: EstimatorSpec, seed: int) -> Split:
     """Disjoint folds of at most a fifth of the thetas each, and ``CHECK_ROWS`` of them in all."""
     every = np.arange(len(pairs))
     if pairs.store:
         return Split([Fold(every, every[:0])], False, "")
-    theta = torch.tensor(pairs.theta)
-    data = Dataset.read(theta, as_given(pairs.data.x), as_given(pairs.data.context), spec)
+    theta = torch.tensor(np.asarray(pairs.theta))
+    data = Dataset.read(theta, as_given(pairs.x), as_given(pairs.context), spec)
     usable = every[(data.usable() & theta.isfinite().all(1)).numpy()]
     if len(usable) < LEAST_ROWS:
         raise ValueError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .._messages import listed, quietly, say
 from .._parts import BARE, check_names, named
@@ -17,7 +18,7 @@ from ..files.table import Table, find_columns
 from .config import about
 from .observations import as_observations, read_observations
 from .pairing import pair_rows, pair_simulations, read_parameters
-from .rows import Form, Forms, Pairs, Parts, Rows
+from .rows import Form, Forms, Parts, Rows
 from .schema import Config, Trials
 from .sources import Input, in_words
 
@@ -37,7 +38,7 @@ class Files:
                 self.accounts[key] = account
                 say(f"Read {key} from {in_words(account)}")
 
-    def pairs(self, config: Config, key: str = "data") -> Pairs:
+    def pairs(self, config: Config, key: str = "data") -> Rows:
         data = getattr(config, key)
         if data.store:
             with about("data.store"):
@@ -54,11 +55,11 @@ class Files:
                 )
             pair_simulations(theta, list(parts.values()))
         self._report({f"{key}.theta": theta} | {_key(key, *k): one for k, one in parts.items()})
-        rows = Rows({}, {}, {k: _distinct(one.table.names) for k, one in parts.items()})
+        names = names or data.theta_columns or theta.table.names
+        rows = Rows({}, {}, _named(theta.table.values, names), prior_of(config))
         for (role, name), one in parts.items():
-            getattr(rows, role)[name] = one.table.values
-        names = names or data.theta_columns or _distinct(theta.table.names)
-        return Pairs(theta.table.values, rows, names, prior_of(config))
+            getattr(rows, role)[name] = _named(one.table.values, one.table.names)
+        return rows
 
     def observations(self, observed: Any, context: Any, forms: Forms, gaps: bool) -> Rows:
         """``observed`` and ``context`` as a config gives them, in the ``forms`` of the simulations.
@@ -127,8 +128,9 @@ def _key(*words: str) -> str:
     return ".".join(filter(None, words))
 
 
-def _distinct(names: list[str] | None) -> list[str] | None:
-    return names if names and len(set(names)) == len(names) and all(names) else None
+def _named(values: np.ndarray, names: list[str] | None) -> Any:
+    distinct = names and len(set(names)) == len(names) and all(names)
+    return pd.DataFrame(values, columns=names, copy=False) if distinct else values
 
 
 def _read_parts(key: str, given: Any, forms: Mapping[str, Form]) -> dict[str, Input]:
@@ -218,7 +220,7 @@ def prior_of(config: Config) -> Any:
         return Prior(config.prior, constraints=config.constraints)
 
 
-def read_store(path: Path, config: Config) -> Pairs:
+def read_store(path: Path, config: Config) -> Rows:
     """The finished rows of a store, with the prior that it records unless one is given."""
     from ..inference.stored import matching_columns, recorded_prior
     from ..simulation import Store
@@ -241,10 +243,11 @@ def read_store(path: Path, config: Config) -> Pairs:
     pairs = stored_pairs(store, start)
     store.status = store.status[:start]  # the trainer is shown only the rows before these
     prior = prior_of(config) if config.prior else recorded_prior(store)
-    return Pairs(pairs.theta[:, order], pairs.data, names, prior, store if held else None)
+    theta = _named(pairs.theta[:, order], names)
+    return Rows(pairs.x, pairs.context, theta, prior, store if held else None)
 
 
-def stored_pairs(store: Any, start: int = 0, stop: int | None = None) -> Pairs:
+def stored_pairs(store: Any, start: int = 0, stop: int | None = None) -> Rows:
     (theta, x), context = store.read(start, stop), store.read_context(start, stop)
     parts = [
         {
@@ -253,4 +256,4 @@ def stored_pairs(store: Any, start: int = 0, stop: int | None = None) -> Pairs:
         }
         for value in (x, context)
     ]
-    return Pairs(theta.numpy(), Rows(parts[0], parts[1]), None)
+    return Rows(parts[0], parts[1], theta.numpy())

@@ -25,7 +25,7 @@ def read_observations(
     try:
         observed = Input.read(source, names, key=key, size=size)
     except ValueError as missing_column:
-        if names is None:
+        if not names:
             raise
         # One observation as a column has no such header, but may name its rows.
         observed = Input.read(source, key=key, size=size)

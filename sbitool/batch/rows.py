@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from .._parts import as_given
 
-Parts = dict[str, np.ndarray]
+Parts = dict[str, Any]  # each an array (n, *event), or a DataFrame if its columns have names
 
 
 class Form(NamedTuple):
     """One part's shape without the rows, and its columns if it is a table."""
 
     shape: tuple[int, ...]
-    names: list[str] | None = None
+    names: Sequence[str] = ()
 
 
 class Forms(NamedTuple):
@@ -27,55 +27,31 @@ class Forms(NamedTuple):
 
 @dataclass
 class Rows:
-    """Data and context, each part as ``(n, *event)``. ``columns`` are by role and part."""
+    """Observations, or with ``theta`` simulations. Of a large ``store``, only the checks' rows."""
 
     x: Parts
     context: Parts = field(default_factory=dict)
-    columns: dict[tuple[str, str], list[str] | None] = field(default_factory=dict)
+    theta: Any = None
+    prior: Any = None
+    store: Any = None
 
     def __len__(self) -> int:
         return len(next(iter(self.x.values())))
 
     def __getitem__(self, rows: slice | np.ndarray) -> Rows:
-        x, context = ({k: v[rows] for k, v in parts.items()} for parts in (self.x, self.context))
-        return replace(self, x=x, context=context)
+        def take(part: Any) -> Any:
+            return None if part is None else getattr(part, "iloc", part)[rows]
+
+        x, context = ({k: take(v) for k, v in parts.items()} for parts in (self.x, self.context))
+        return replace(self, x=x, context=context, theta=take(self.theta))
 
     def forms(self) -> Forms:
-        def of(role: str) -> dict[str, Form]:
-            parts = getattr(self, role).items()
-            return {k: Form(v.shape[1:], self.columns.get((role, k))) for k, v in parts}
+        def of(parts: Parts) -> dict[str, Form]:
+            return {k: Form(v.shape[1:], [*getattr(v, "columns", ())]) for k, v in parts.items()}
 
-        return Forms(of("x"), of("context"))
-
-    def given(self, role: str = "x") -> Any:
-        """``"x"`` or ``"context"`` as the Python calls take it."""
-        parts = getattr(self, role).items()
-        return as_given({k: as_frame(v, self.columns.get((role, k))) for k, v in parts})
-
-
-@dataclass
-class Pairs:
-    """Simulations in memory. Of a ``store`` too large for that, only the checks' rows are here."""
-
-    theta: np.ndarray
-    data: Rows
-    names: list[str] | None
-    prior: Any = None
-    store: Any = None
-
-    def __len__(self) -> int:
-        return len(self.theta)
-
-    def __getitem__(self, rows: slice | np.ndarray) -> Pairs:
-        return replace(self, theta=self.theta[rows], data=self.data[rows])
+        return Forms(of(self.x), of(self.context))
 
     def given(self) -> dict[str, Any]:
-        """The arguments of ``append_simulations`` and ``check``."""
-        theta = as_frame(self.theta, self.names)
-        return {"theta": theta, "x": self.data.given(), "context": self.data.given("context")}
-
-
-def as_frame(values: np.ndarray, columns: list[str] | None) -> Any:
-    import pandas as pd
-
-    return pd.DataFrame(values, columns=columns, copy=False) if columns else values
+        """As the keyword arguments of the Python calls."""
+        theta = {} if self.theta is None else {"theta": self.theta}
+        return theta | {"x": as_given(self.x), "context": as_given(self.context)}

@@ -23,7 +23,7 @@ from .config import about, as_yaml
 from .draws import draw, write_samples
 from .folder import VERSION, RunFolder
 from .inputs import Files, like_pairs, possible_contexts, prior_of, read_store, stored_pairs
-from .rows import Forms, Pairs, Parts, Rows
+from .rows import Forms, Parts, Rows
 from .schema import Config, Data
 from .simulator import open_simulator, opened
 from .sources import in_words
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 _FIRST_PAIRS = 30  # show the shape of x
 _FRESH_PAIRS = 500  # for the checks after rounds
 _MOST_MIXED_ENTRIES = 16  # of a trial; beyond that a flow is quicker than a mixture for each
-_TRAINERS = {"npe": "NPE", "nle": "NLE", "nre": "NRE", "fmpe": "FMPE"}
 
 
 def run(
@@ -89,7 +88,7 @@ class Run:
         self.trials: dict[str, Any] = {}  # as infer takes them
         self._contexts: list[Parts] = []  # of which a simulation takes a row; the first is tried
         self._reuse: Any = config.reuse
-        self._data: Pairs | None = None
+        self._data: Rows | None = None
         self._began = time.monotonic()
 
     @contextmanager
@@ -102,7 +101,8 @@ class Run:
                 self.trials = self.files.trials(self.config)
                 if isinstance(self.config.reuse, Data):
                     earlier = self.files.pairs(self.config, "reuse")
-                    self._reuse = earlier.theta, as_given(earlier.data.x)
+                    x = {name: np.asarray(part) for name, part in earlier.x.items()}
+                    self._reuse = np.asarray(earlier.theta), as_given(x)
                 if self.config.data:
                     self._take(self.files.pairs(self.config))
                 elif self.trials:
@@ -140,7 +140,7 @@ class Run:
             )
         return len(self.observed) == 1 and self.config.rounds != 1
 
-    def pairs(self) -> Pairs:
+    def pairs(self) -> Rows:
         """The config's data, or its whole budget simulated from the prior."""
         if self._data is None:
             assert self.config.simulator is not None
@@ -150,16 +150,16 @@ class Run:
         assert self._data is not None
         return self._data
 
-    def split(self, pairs: Pairs) -> Split:
+    def split(self, pairs: Rows) -> Split:
         from .folds import split
 
         return split(pairs, _estimator(self.config), self.config.seed)
 
     def fit(
-        self, config: Config, pairs: Pairs, checkpoint: Path, callbacks: Sequence[Any] = ()
+        self, config: Config, pairs: Rows, checkpoint: Path, callbacks: Sequence[Any] = ()
     ) -> Any:
         """A posterior from ``pairs``."""
-        make = getattr(sbitool, _TRAINERS[config.method])
+        make = getattr(sbitool, config.method.upper())
         trainer = make(pairs.prior, _estimator(config), device=config.device)
         if pairs.store:
             trainer.append_store(pairs.store)
@@ -170,7 +170,7 @@ class Run:
             trainer.train(**options, seed=config.seed, checkpoint=checkpoint, callbacks=callbacks)
         return trainer.build_posterior()
 
-    def learn(self, pairs: Pairs) -> Any:
+    def learn(self, pairs: Rows) -> Any:
         """Train on ``pairs`` and save the posterior; return the report of its checks."""
         from ..diagnostics.verdict import check_folds
 
@@ -246,10 +246,9 @@ class Run:
         """Leave the budget to ``infer``, less some fresh pairs for the checks."""
         config, fresh = self.config, self._set_aside()
         withheld = self._first_pairs() + sum(self.folder.set_aside.values())
-        if (rows := self.observed) and len(rows) == 1:
-            posterior = self._infer(withheld, observed=rows.given(), context=rows.given("context"))
-        else:
-            posterior = self._infer(withheld, context=as_given(self._contexts[0]))
+        one = self.observed if len(self.observed or ()) == 1 else None
+        x, context = (one.x, one.context) if one else ({}, self._contexts[0])
+        posterior = self._infer(withheld, observed=as_given(x), context=as_given(context))
         trained_on = len(posterior.simulations[0])
         self.rows = {"simulations": trained_on + withheld, "trained_on": trained_on}
         self.rows["check"] = "fresh" if fresh else "the rounds' own"
@@ -290,11 +289,11 @@ class Run:
         }
         return self.folder.write_summary(summary)
 
-    def _take(self, pairs: Pairs) -> None:
+    def _take(self, pairs: Rows) -> None:
         self._data = pairs
-        self.read_observed(pairs.data.forms())
+        self.read_observed(forms := pairs.forms())
         if self.config.trials:
-            self.trials |= like_pairs(self.config.trials, self.trials, pairs.data.forms())
+            self.trials |= like_pairs(self.config.trials, self.trials, forms)
 
     def read_observed(self, forms: Forms) -> None:
         if (config := self.config).observed is not None:
@@ -327,7 +326,7 @@ class Run:
             try:
                 with quietly():
                     store = self._simulate(prior_of(self.config), self._first_pairs(), "prior")
-                self.read_observed(stored_pairs(store, 0, 1).data.forms())
+                self.read_observed(stored_pairs(store, 0, 1).forms())
                 if len(self._contexts) == 1 or len(self.observed or ()) == 1:
                     return
             except ValueError as error:
@@ -359,14 +358,14 @@ class Run:
 
     def _save(self, posterior: Any) -> None:
         if self.observed is not None and len(self.observed) == 1:
-            posterior.set_default_x(self.observed.given(), context=self.observed.given("context"))
+            posterior.set_default_x(**self.observed.given())
         posterior.save(self.folder.path / "posterior.safetensors")
 
     def _check(
         self, check: Callable[..., Any], note: str | None, *arguments: Any, **given: Any
     ) -> Any:
         if rows := self.observed:
-            given |= {"observed": rows.given(), "observed_context": rows.given("context")}
+            given |= {"observed": as_given(rows.x), "observed_context": as_given(rows.context)}
         with self.timed("checking"):
             report = check(*arguments, **given, seed=self.config.seed)
         report.notes[:0] = [note] if note else []

@@ -10,7 +10,7 @@ from typing import Any
 from .._messages import quietly, say
 from .config import changed, search_range
 from .folder import RunFolder
-from .rows import Pairs
+from .rows import Rows
 from .run import Run
 from .schema import Config
 
@@ -63,7 +63,7 @@ def sweep(config: Config, out: Path) -> dict[str, Any]:
         return job.finish(job.learn(pairs), sweep=found)
 
 
-def _search(study: Any, job: Run, pairs: Pairs) -> list[str]:
+def _search(study: Any, job: Run, pairs: Rows) -> list[str]:
     """Run the trials that are missing, and return the state of each."""
     import optuna
 
@@ -97,7 +97,7 @@ def _search(study: Any, job: Run, pairs: Pairs) -> list[str]:
     return [trial.state.name for trial in study.trials]
 
 
-def _train(trial: Any, config: Config, job: Run, pairs: Pairs, mark: str) -> float:
+def _train(trial: Any, config: Config, job: Run, pairs: Rows, mark: str) -> float:
     """The best validation loss. All trials have one seed, and so one validation split."""
     import optuna
 

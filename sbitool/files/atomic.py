@@ -21,7 +21,7 @@ def _where_supported() -> Iterator[None]:
             raise
 
 
-def write_atomically(path: Source, data: bytes | str) -> None:
+def write_atomically(path: Source, data: bytes | str | Iterator[str]) -> None:
     """Write ``data`` (text as UTF-8) beside ``path``, flush it, and rename it into place."""
     if (target := Path(path).resolve()).is_dir():
         raise ValueError(f"{path} is a folder; expected the name of a file.")
@@ -29,7 +29,8 @@ def write_atomically(path: Source, data: bytes | str) -> None:
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data.encode() if isinstance(data, str) else data)
+            for piece in data if isinstance(data, Iterator) else [data]:
+                file.write(piece.encode() if isinstance(piece, str) else piece)
             file.flush()
             with _where_supported():
                 os.fsync(file.fileno())

@@ -9,7 +9,7 @@ import pytest
 
 import sbitool as package
 from sbitool.batch import folds
-from sbitool.batch.rows import Pairs, Rows
+from sbitool.batch.rows import Rows
 
 pytestmark = pytest.mark.usefixtures("project", "plain_page")
 PRIOR = "prior: {a: 'uniform(-2, 2)', b: 'uniform(-2, 2)'}\nsamples: 500\n"
@@ -76,7 +76,7 @@ def test_rows_that_share_a_theta_are_never_split_by_a_fold(monkeypatch, scarce_r
     theta = np.tile(rng.normal(size=(50, 2)), (5, 1))
     x = rng.normal(theta)
     x[:10] = np.nan
-    split = folds.split(Pairs(theta, Rows({"": x}), None), package.posterior_nn(), 0)
+    split = folds.split(Rows({"": x}, theta=theta), package.posterior_nn(), 0)
     checked = np.concatenate([fold.checked for fold in split.folds])
     assert sorted(theta[checked, 0]) == sorted(theta[:50, 0]) and np.isfinite(x[checked]).all()
     for fold in split.folds:
