@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def _choose(
     if "" in contents or len(keys) == 1:
         return contents["" if "" in contents else keys[0]]()
     if wanted and {*map(fold, wanted)} <= {*map(fold, keys)}:
-        parts = {keys[j]: contents[keys[j]]() for j in find_columns(keys, wanted)}
+        parts: dict[str, Any] = {keys[j]: contents[keys[j]]() for j in find_columns(keys, wanted)}
         lists = (p if isinstance(p, list) else [Column(k, np.ravel(p))] for k, p in parts.items())
         return [*{column.name: column for columns in lists for column in columns}.values()]
     if usual in keys:

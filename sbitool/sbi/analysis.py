@@ -129,8 +129,8 @@ def conditional_pairplot(density: Any, condition: Any, limits: Any, **options: A
             panel.plot(grid, heights / heights.max(), color=style.color(0))
             panel.set_ylim(0, 1.08)
         else:
-            up, across, heights = (one.view(size, size).numpy() for one in (*grid.T, heights))
-            panel.pcolormesh(across, up, heights, cmap="Blues")
+            up, across, masses = (one.view(size, size).numpy() for one in (*grid.T, heights))
+            panel.pcolormesh(across, up, masses, cmap="Blues")
 
     return _draw(paint, condition.shape[-1], options.get("points"), limits, options)
 
