@@ -48,6 +48,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the imported libraries again
+    gc.set_threshold(20_000)  # at Python's 700, collections take 3% of the time
 
 
 @pytest.fixture(autouse=True, scope="module")
