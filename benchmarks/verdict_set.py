@@ -53,6 +53,8 @@ def runs() -> list[str]:
     real, found = list(posteriordb.PROBLEMS), []
     for seed, name in product(range(3), real):
         found += [f"{name}-10000-{seed}", f"{name}-2000-{seed}"]
+    # From the prior alone these are calibrated, but mostly far too wide: the hardest to tell.
+    found += [f"{name}-2000-{seed}-once" for seed, name in product(range(2), real)]
     for seed, name in product(range(3), JOBS):
         found += [f"{name}-3000-{seed}", f"{name}-5000-{seed}-once"]
     for seed, (index, name) in product(range(3), enumerate(real + JOBS)):
