@@ -46,6 +46,7 @@ class Adapter:
                 "sample_batched(sample_shape, x), such as what build_posterior() returns."
             )
         self.posterior, self.record = posterior, Record()
+        self.is_local = False  # whether rounds made it for one observation
         self.layout: Layout | None = None  # where it is known before any pairs are
         self._dtypes: dict[tuple[str, str], torch.dtype] = {}  # of the pairs
         self.prior: Any = getattr(posterior, "prior", None)

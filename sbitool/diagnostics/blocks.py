@@ -93,6 +93,11 @@ class Block:
         precision = torch.linalg.inv_ex(covariance.cpu()).inverse.to(points.device)
         return (precision @ points).permute(2, 0, 1)
 
+    def resampled(self, count: int) -> Tensor:
+        """``(count, m, d)`` of the draws alone, chosen by their weights."""
+        chosen = torch.multinomial(self.weights[1:].T.cpu() + 1e-30, count, replacement=True).T
+        return self.values[1:].take_along_dim(chosen[..., None].to(self.values.device), 0)
+
     def moments(self) -> Tensor:
         """The mean and the sd of the draws alone, ``(m, 2, d)``."""
         weights = (self.weights[1:] / self.weights[1:].sum(0))[..., None]

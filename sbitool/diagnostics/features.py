@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -108,9 +109,20 @@ def bank(series: np.ndarray, ordered: bool = True) -> tuple[list[str], np.ndarra
     return statistics.names, statistics(torch.from_numpy(series)).numpy()
 
 
-def left_out_errors(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each row's error in a ridge regression that is fitted without it."""
-    return robust_ridge(torch.from_numpy(features), torch.from_numpy(targets))[2].numpy()
+class Ridge(NamedTuple):
+    """A fitted regression. Each row's ``errors`` are those of the fit without it."""
+
+    slope: np.ndarray
+    intercept: np.ndarray
+    errors: np.ndarray
+
+    def predict(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.slope + self.intercept
+
+
+def ridge(features: np.ndarray, targets: np.ndarray) -> Ridge:
+    fit = robust_ridge(torch.from_numpy(features), torch.from_numpy(targets))
+    return Ridge(*(part.numpy() for part in fit[:3]))
 
 
 def scaled(table: np.ndarray) -> np.ndarray:
@@ -122,13 +134,13 @@ class Scaler:
     """Puts each column in robust sds from its median, with long tails drawn in. NaN stays."""
 
     def __init__(self, table: np.ndarray) -> None:
-        least, low, middle, high = _quantiles(table, [0, 0.05, 0.5, 0.95])
+        least, low, middle, high = quantiles(table, [0, 0.05, 0.5, 0.95])
         counts = (np.nan_to_num(table) % 1 == 0).all()
         # Skewed positive columns go on a log scale, which is linear below their small values.
         self.logged = (least >= 0) & ((high - middle > 3 * (middle - low)) | (counts & (high == 0)))
         positive = np.where(table > 0, table, np.nan)[:, self.logged]
-        self.knee = np.nan_to_num(_quantiles(positive, [0.05])[0], nan=1.0)
-        least, low, self.centre, high, most = _quantiles(self._bent(table), [0, 0.05, 0.5, 0.95, 1])
+        self.knee = np.nan_to_num(quantiles(positive, [0.05])[0], nan=1.0)
+        least, low, self.centre, high, most = quantiles(self._bent(table), [0, 0.05, 0.5, 0.95, 1])
         spreads = [(high - low) / 3.29, most - least]
         # A column that was always zero may yet hold the smallest number seen in any other.
         step = np.abs(table).min(where=np.abs(table) > 0, initial=1.0)
@@ -148,7 +160,7 @@ class Scaler:
         return 4 * np.arcsinh(scores.clip(-1e12, 1e12) / 4)
 
 
-def _quantiles(table: np.ndarray, shares: list[float]) -> np.ndarray:
+def quantiles(table: np.ndarray, shares: list[float]) -> np.ndarray:
     """Column quantiles that skip NaN. NumPy's ``nanquantile`` loops over the columns."""
     last = np.maximum((~np.isnan(table)).sum(0) - 1, 0)
     rows = np.rint(np.outer(shares, last)).astype(int)

@@ -55,14 +55,6 @@ class Finding:
         return replace(found[0], summary=summary, numbers=numbers)
 
 
-def worst(*findings: Finding | None) -> Finding | None:
-    """The first of the worst of several tests for one fault, with the numbers of all."""
-    if not (found := list(filter(None, findings))):
-        return None
-    numbers = {key: value for finding in found for key, value in finding.numbers.items()}
-    return replace(max(found, key=lambda f: VERDICTS.index(f.verdict)), numbers=numbers)
-
-
 @dataclass(repr=False, eq=False)
 class Report(Mapping[str, Finding]):
     """The findings by name: ``"calibration"``, ``"information"`` and maybe ``"observation"``.

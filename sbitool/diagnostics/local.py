@@ -88,7 +88,7 @@ def doubts_after_rounds(
 
 def doubt_of_unjudged_blend(
     posterior: Adapter, measures: Measures, draws: np.ndarray
-) -> Iterator[Finding]:
+) -> Finding | None:
     """Folds judge the flow alone, so a likelihood that narrows it much has gone untested."""
     capped = parts_of(posterior.posterior.product, Capped)
     share = (draws.std(0) / (np.median(measures.moments[:, 1], 0) + 1e-300)).min()
@@ -97,7 +97,8 @@ def doubt_of_unjudged_blend(
             f"A learned likelihood narrows the posterior to {share:.0%} of the flow's width, and "
             "cross-validation judges only the flow."
         )
-        yield Finding("warn", summary, "Pass simulator= to check the two together.", {})
+        return Finding("warn", summary, "Pass simulator= to check the two together.", {})
+    return None
 
 
 @torch.no_grad()

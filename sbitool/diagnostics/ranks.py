@@ -14,7 +14,7 @@ from .._tensors import as_theta
 from .._torch_settings import own_settings
 from .adapter import Adapter, adapt
 from .blocks import Block, blocks
-from .features import left_out_errors, scaled_entries
+from .features import ridge, scaled_entries
 from .pairs import Pairs, independent_rows, prepare_pairs
 
 
@@ -158,7 +158,7 @@ def tarp(
 def _references(pairs: Pairs) -> Tensor:
     truth, rows = pairs.theta.cpu().double(), independent_rows(pairs.theta)
     features = scaled_entries(pairs.data, most=256)
-    errors = torch.from_numpy(left_out_errors(features[rows.numpy()], truth[rows].numpy()))
+    errors = torch.from_numpy(ridge(features[rows.numpy()], truth[rows].numpy()).errors)
     # Another pair's error keeps the centre off the posterior's own, where a shift would hide.
     centres = truth[rows] - errors + errors[torch.randperm(len(rows))]
     # Rows that share a theta would give it away to each other, so they get another pair's theta.

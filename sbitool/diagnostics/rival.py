@@ -1,50 +1,54 @@
 """Wasted data: a cheap rival that does better shows that the data hold more than was used.
 
-Under the exact posterior no function of x predicts the truth's rank, and no estimate has a smaller
-mean squared error. The rival is ridge regression, on the entries and on the bank of statistics,
-scored on rows that it was not fitted to. What it finds is a lower bound on what was wasted.
+Under the exact posterior no function of x predicts the truth's rank, and no estimate of any
+function of theta has a smaller mean squared error. The rival is ridge regression, on the entries
+and on the bank of statistics, scored on rows that it was not fitted to. What it finds is a lower
+bound on what was wasted.
 """
 
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .._messages import listed
-from ..nets.ridge import robust_ridge
 from .blocks import Measures
-from .features import LEAST_STEPS, Part, bank, left_out_errors, pooled, scaled
+from .features import LEAST_STEPS, Part, bank, pooled, quantiles, ridge, scaled
 from .findings import Finding
 
 _CHANCE = 0.001
-# The rival's advantage at which "warn" and "fail" start. On posteriors that match the exact one
-# it stayed at 1.0 overall. At one observation it reached 1.3, as neighbours' widths differ.
-_OVERALL, _LOCAL = (1.15, 1.75), (1.75, 3.0)
-_LEAST_PAIRS, _NEIGHBOURS, _MOST_ENTRIES = 50, 100, 512
+# The rival's advantage at which "warn" and "fail" start. On exact posteriors it stays at 1.0
+# overall. The hundred rows around an observation give it 1.2 by chance, and 1.4 with heavy tails.
+_OVERALL, _LOCAL = (1.15, 1.75), (1.5, 3.0)
+_LEAST_PAIRS, _NEIGHBOURS = 50, 100
+_MOST_ENTRIES, _MOST_FITTED = 512, 64
+_KNOTS = np.linspace(-2.8, 2.8, 15)  # normal scores, out to the last few of a thousand rows
+_ENTRIES, _STATISTICS = "the entries", "simple statistics"
 _ADVICE = (
     "These intervals are wider than the data allow, and may be off centre. Make sure that the "
     "network reads all of x. Then train on more simulations, in rounds at the observation, or on "
     "summaries that suit the data. For independent trials, use infer(trials=)."
 )
 
+Function = Callable[[np.ndarray], np.ndarray]
 
-def tables(parts: list[Part]) -> dict[str, np.ndarray]:
+
+def _tables(parts: list[Part]) -> dict[str, np.ndarray]:
     """What the rivals read, by the words for it."""
-    entries = np.hstack([pooled(_linear(part.entries), _MOST_ENTRIES) for part in parts])
-    long = [part for part in parts if part.places.shape[1] >= LEAST_STEPS]
-    if not long:
-        return {"the entries": entries}
-    short = [part.entries for part in parts if part.places.shape[1] < LEAST_STEPS]
-    banks = [bank(part.series, part.ordered)[1] for part in long]
-    return {"the entries": entries, "simple statistics": np.hstack([*banks, *short])}
+    entries = [pooled(_linear(part.entries), _MOST_ENTRIES) for part in parts]
+    statistics = [
+        bank(part.series, part.ordered)[1] if part.places.shape[1] >= LEAST_STEPS else part.entries
+        for part in parts
+    ]
+    return {_ENTRIES: np.hstack(entries), _STATISTICS: np.hstack(statistics)}
 
 
 def rival_overall(
-    features: dict[str, np.ndarray], measures: Measures, names: list[str], skip: list[str]
+    parts: list[Part], measures: Measures, names: list[str], skip: list[str]
 ) -> Finding | None:
     """Whether the rival predicts the posterior's errors, in parameters not to ``skip``."""
     from scipy import special
@@ -56,112 +60,195 @@ def rival_overall(
     errors = special.ndtri(ranks.clip(0.003, 0.997))
     before = (errors - errors.mean(0)) ** 2 + 1e-3
     means, sds = measures.moments.swapaxes(0, 1)
-    own = scaled(means)
+    own, tables, found = scaled(means), _tables(parts), []
+    # Only what the posterior's mean leaves of x can tell its error, in units of its width.
     basis = np.hstack([np.ones((count, 1)), _linear(means), np.abs(own)])
     log_sds = np.log(sds + 1e-6 * sds.mean(0) + 1e-300)
     widths = np.exp((log_sds - np.median(log_sds, 0)).mean(1, keepdims=True).clip(-3, 3))
-    found = {}
-    for what, table in features.items():
-        if what == "the entries":
-            # Only what the posterior's mean leaves of x can tell its error, in units of its width.
-            table = (table - basis @ np.linalg.lstsq(basis, table)[0]) / widths
-        after = left_out_errors(np.hstack([scaled(table), 3 * own]), errors) ** 2 + 1e-3
+    tables[_ENTRIES] -= basis @ np.linalg.lstsq(basis, tables[_ENTRIES])[0]
+    tables[_ENTRIES] /= widths
+    for what, table in tables.items():
+        after = ridge(np.hstack([scaled(table), 3 * own]), errors).errors ** 2 + 1e-3
         saved = before - after
         p_values = special.ndtr(-saved.mean(0) * math.sqrt(count) / (saved.std(0) + 1e-12))
-        clear = p_values * len(features) * errors.shape[1] < _CHANCE
-        found[what] = np.where(clear, np.sqrt(before.mean(0) / after.mean(0)), 1.0)
+        clear = p_values * len(tables) * errors.shape[1] < _CHANCE
+        factors = np.where(clear, np.sqrt(before.mean(0) / after.mean(0)), 1.0)
+        found.append(_Advantage(what, *np.split(factors, 2)))
     return _in_words(found, names, skip, _OVERALL, "rival", "")
 
 
 def rival_at_observation(
-    features: dict[str, np.ndarray],
+    parts: list[Part],
     theta: np.ndarray,
     draws: np.ndarray,
-    draw_at: Callable[[np.ndarray], np.ndarray],
+    draw_at: Function,
     names: list[str],
     skip: list[str],
 ) -> Finding | None:
     """Whether the rival's errors near the observation are smaller than the posterior's width.
 
-    This is regression ABC (Beaumont et al., 2002). The observation is the first row of
-    ``features``, and the others, which training may have seen, belong to ``theta``. ``draws`` are
-    the posterior's at the observation, and ``draw_at(rows)`` gives ``(k, rows, d)`` at others.
+    This is regression ABC (Beaumont et al., 2002). The observation is the first row of ``parts``,
+    and the others, which training may have seen, belong to ``theta``. ``draws`` are the
+    posterior's at the observation, and ``draw_at(rows)`` gives ``(k, rows, d)`` at others.
     """
     if len(theta) < 2 * _NEIGHBOURS or not np.isfinite(draws).all():
         return None
-    centre, unit = np.median(draws, 0), _spread(draws)
-    if not (unit > 0).all():
-        return None
-    draws, theta = (draws - centre) / unit, (theta - centre) / unit
-    covariance = np.atleast_2d(np.cov(draws.clip(-5, 5).T)) + 1e-4 * np.eye(len(unit))
-    directions = np.hstack([np.eye(len(unit)), np.linalg.inv(covariance)])
-    widths, targets = _spread(draws @ directions), theta @ directions
-    found = {}
-    for what, table in features.items():
-        rows = np.arange(len(theta))
-        for _ in range(2):  # the second fit, to the nearer half, follows a curved relation better
-            known = table[np.r_[0, rows + 1]]
-            known = _linear(known) if what == "the entries" else scaled(known)
-            middle, scale = np.median(targets[rows], 0), _spread(targets[rows]) + 1e-12
-            wanted = (targets[rows] - middle) / scale
-            slope, intercept, errors, _ = (
-                t.numpy() for t in robust_ridge(*map(torch.from_numpy, (known[1:], wanted)))
-            )
-            apart = (wanted - errors - known[0] @ slope - intercept)[:, : len(unit)]
-            order = np.argsort((apart**2).sum(1))
-            near, rows = order[: max(_NEIGHBOURS, len(order) // 5)], rows[order]
-            rows = rows[: max(len(order) // 2, 2 * _NEIGHBOURS)]
-        error = _spread(errors[near]) * scale + 1e-3 * widths
-        found[what] = widths / error
-        if found[what].max() >= _LOCAL[0]:
+    found = []
+    for rival in _rivals(parts, theta):
+        targets, at_observation = rival.estimand(theta), rival.estimand(draws)
+        near, errors, directions = max(
+            _closing_in(rival, targets, at_observation),
+            key=lambda fit: _ratio(at_observation @ fit[2], fit[1] @ fit[2]).max(),
+        )
+        factors = _ratio(at_observation @ directions, errors @ directions)
+        if factors.max() >= _LOCAL[0]:
             # The observation may just say less than its neighbours, as when it has gaps.
-            around = np.nan_to_num(draw_at(rows[:_NEIGHBOURS])) / unit
-            around = (around - around.mean(0)).reshape(-1, len(unit))
-            found[what] = np.minimum(widths, _spread(around @ directions)) / error
+            around = rival.estimand(draw_at(near)) @ directions
+            means = around.mean(0)
+            # A rare mode may be missing among so few truths, so the width leaves it out too.
+            width = _spread(np.concatenate(around - means), 0.1) * 0.96 / 0.82
+            blur = np.maximum(width, _spread(targets[near] @ directions - means))
+            factors = np.minimum(factors, blur / (_spread(errors @ directions) + 1e-300))
+        alone = factors[:-1] if rival.by_parameter else np.ones(len(names))
+        found.append(_Advantage(rival.reads, alone, np.ones(len(names)), factors.max()))
     return _in_words(found, names, skip, _LOCAL, "rival_at_observation", "near the observation ")
 
 
+class _Rival(NamedTuple):
+    """A regression of ``estimand(theta)`` on ``scale(table)``."""
+
+    reads: str
+    table: np.ndarray
+    scale: Function
+    estimand: Function
+    by_parameter: bool = True
+
+
+def _rivals(parts: list[Part], theta: np.ndarray) -> Iterator[_Rival]:
+    """Each suits another way in which x may depend on theta."""
+    from scipy import special
+
+    tables, knots = _tables(parts), np.quantile(theta, special.ndtr(_KNOTS), axis=0).T
+    yield _Rival(_ENTRIES, tables[_ENTRIES], _linear, np.asarray)
+
+    def scores(theta: np.ndarray) -> np.ndarray:
+        columns = zip(np.moveaxis(theta, -1, 0), knots, strict=True)
+        return np.stack([np.interp(column, at, _KNOTS) for column, at in columns], -1)
+
+    # A parameter that spans powers of ten is nearer to linear in its normal score.
+    yield _Rival(_STATISTICS, tables[_STATISTICS], scaled, scores)
+
+    first, second = np.triu_indices(theta.shape[1])
+    if sum(part.entries.shape[1] for part in parts) > _MOST_FITTED or 5 * len(first) > len(theta):
+        return
+
+    def terms(theta: np.ndarray) -> np.ndarray:
+        z = scores(theta)
+        return np.concatenate([z, z[..., first] * z[..., second] / 2], -1)
+
+    # Where the posterior is a thin, curved sheet, what the data fix is no line in theta, but the
+    # mean of x that theta implies. A quadratic stands in for it.
+    entries = scaled(np.hstack([part.entries for part in parts]))
+    mean = ridge(terms(theta), entries[1:])
+    yield _Rival(_ENTRIES, entries, scaled, lambda t: mean.predict(terms(t)), by_parameter=False)
+
+
+def _closing_in(
+    rival: _Rival, targets: np.ndarray, draws: np.ndarray
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Fits to ever nearer halves of the rows, which follow a curved relation ever better.
+
+    Each gives the nearest rows, its errors on them, and directions in which to judge those: the
+    axes, and where the ``draws`` are widest beside its errors on the next nearest rows.
+    """
+    from scipy import linalg
+
+    rows, unit = np.arange(len(targets)), _spread(draws)
+    unit = np.where(unit > 0, unit, 1.0)
+    while len(rows) >= 2 * _NEIGHBOURS:
+        known = rival.scale(rival.table[np.r_[0, rows + 1]])
+        scale = _spread(targets[rows]) + 1e-12 * unit
+        wanted = (targets[rows] - np.median(targets[rows], 0)) / scale
+        fit = ridge(known[1:], wanted)
+        # A row pulls the fit without it a little the other way. Where x says nothing, that alone
+        # would order the rows, and by their theta; a little noise drowns it.
+        noise = 0.1 * _spread(fit.errors) * torch.randn(wanted.shape).numpy()
+        order = ((wanted - fit.errors + noise - fit.predict(known[0])) ** 2).sum(1).argsort()
+        count, rows, errors = max(_NEIGHBOURS, len(rows) // 10), rows[order], fit.errors[order]
+        errors *= scale
+        spreads = (_covariance(values / unit) for values in (draws, errors[count : 2 * count]))
+        widest = linalg.eigh(*spreads)[1][:, -1:]
+        yield rows[:count], errors[:count], np.hstack([np.eye(len(unit)), widest]) / unit[:, None]
+        rows = rows[: len(rows) // 2]
+
+
+class _Advantage(NamedTuple):
+    """By what factor a rival cuts the error, in each parameter and in any function of them."""
+
+    reads: str
+    alone: np.ndarray
+    given_others: np.ndarray
+    jointly: float = 1.0
+
+
 def _in_words(
-    found: dict[str, np.ndarray],
+    found: list[_Advantage],
     names: list[str],
     skip: list[str],
     limits: tuple[float, float],
     key: str,
     where: str,
 ) -> Finding:
-    """Judge each rival's advantage ``(2 d,)``: for each parameter, and then given the others."""
-    counted = np.tile([name not in skip for name in names], 2)
-    found = {what: np.where(counted, factors, 1.0) for what, factors in found.items()}
-    alone, given_others = np.max(list(found.values()), 0).reshape(2, -1)
-    numbers = {key: dict(zip(names, np.maximum(alone, given_others).tolist(), strict=True))}
-    best = max(found, key=lambda what: found[what].max())
-    if found[best].max() < limits[0]:
+    counted = np.array([name not in skip for name in names])
+    table = np.where(counted, [[one.alone, one.given_others] for one in found], 1.0)
+    sizes = np.maximum(table.max((1, 2)), [1.0 if skip else one.jointly for one in found])
+    alone, given_others = table.max(0)
+    numbers = {
+        key: dict(zip(names, table.max((0, 1)).tolist(), strict=True)),
+        f"{key}_at_most": float(sizes.max()),
+    }
+    if sizes.max() < limits[0]:
         summary = (
-            f"A linear rival on {' and on '.join(found)} does not do clearly better, though the "
-            "data may hold what it cannot find."
+            f"A linear rival on {_ENTRIES} and on {_STATISTICS} does not do clearly better, "
+            "though the data may hold what it cannot find."
         )
-        return Finding("pass", summary, "", numbers)
-    jointly = alone.max() < limits[0]
-    factors = given_others if jointly else alone
+        return Finding("pass", "" if where else summary, "", numbers)
+    held = alone.max() < limits[0] <= given_others.max()
+    factors = given_others if held else alone
     order = [index for index in np.argsort(-factors) if factors[index] >= limits[0]]
-    wasted = listed((f"{factors[i]:.2g} times for {names[i]}" for i in order), 8)
+    cuts = [f"{factors[index]:.2g} times for {names[index]}" for index in order]
+    if not cuts or sizes.max() > limits[0] * factors.max():
+        cuts.insert(0, f"{sizes.max():.2g} times for a combination of the parameters")
     summary = (
-        f"The data hold more than the posterior used: {where}a linear rival on {best} cuts its "
-        f"error {wasted}{', with the other parameters held fixed' * int(jointly)}."
+        f"The data hold more than the posterior used: {where}a linear rival on "
+        f"{found[sizes.argmax()].reads} cuts its error {listed(cuts, 8)}"
+        f"{', with the other parameters held fixed' if held else ''}."
     )
-    verdict = "fail" if found[best].max() >= limits[1] else "warn"
-    return Finding(verdict, summary, _ADVICE, numbers)
+    return Finding("fail" if sizes.max() >= limits[1] else "warn", summary, _ADVICE, numbers)
 
 
-def _spread(table: np.ndarray) -> np.ndarray:
-    """Each column's sd, with its outer fiftieths drawn in."""
-    return table.clip(*np.quantile(table, [0.02, 0.98], axis=0)).std(0)
+def _ratio(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Of each column's spreads; at most 1,000."""
+    spread = _spread(ours)
+    return spread / (_spread(theirs) + 1e-3 * spread + 1e-300)
+
+
+def _spread(table: np.ndarray, share: float = 0.02) -> np.ndarray:
+    """Each column's winsorised sd. A normal's is 0.96 of its sd, or 0.82 for a share of 0.1."""
+    return (table.clip(*quantiles(table, [share, 1 - share])) - table[0]).std(0)
+
+
+def _covariance(table: np.ndarray) -> np.ndarray:
+    """Positive definite, and without the outer twentieth of the rows."""
+    table = table - np.median(table, 0)
+    order = ((table / (_spread(table) + 1e-12)) ** 2).sum(1).argsort()
+    inner = table[order[: len(table) * 19 // 20]]
+    covariance = inner.T @ inner / len(inner)
+    return covariance + np.diag(1e-9 * (1 + covariance.diagonal()))
 
 
 def _linear(table: np.ndarray) -> np.ndarray:
     """Columns at unit scale. They are not bent, since a regression may need their last digits."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        middle = np.nanmedian(table, 0) if np.isnan(table).any() else np.median(table, 0)
-    table = np.nan_to_num(table - middle)
-    scale = np.quantile(np.abs(table), 0.9, axis=0)
-    return (table / np.where(scale > 0, scale, np.abs(table).max(0) + 1e-300)).clip(-6, 6)
+    table = np.nan_to_num(table - quantiles(table, [0.5]))
+    scale, most = quantiles(np.abs(table), [0.9, 1])
+    return (table / np.where(scale > 0, scale, most + 1e-300)).clip(-6, 6)

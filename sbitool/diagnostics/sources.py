@@ -42,7 +42,7 @@ def fresh_pairs(
     record = posterior.record
     if given is None and proposal is None:
         proposal = record.held_out_proposal
-        if proposal is None and isinstance(posterior, Own) and posterior.is_local:
+        if proposal is None and posterior.is_local:
             proposal = (
                 posterior.posterior
             )  # a file of rounds, which holds only near its observation
@@ -142,12 +142,14 @@ def by_folds(posterior: Adapter, fits: list[tuple[Posterior, Dataset]], proposal
     return drawn_from(pairs, proposal, posterior)
 
 
-def behind(posterior: Adapter, pairs: Dataset) -> Dataset:
+def behind(posterior: Adapter, pairs: Pairs) -> Pairs:
     """The last usable simulations behind the posterior, or the ``pairs`` if they are more."""
-    data = posterior.record.simulations or posterior.record.pairs
-    if data is None:
+    record, pairs = posterior.record, replace(pairs, fits=[], folds=None)
+    if (data := record.simulations or record.pairs) is None:
         return pairs
     data = data[-2 * _MOST_FROM_TRAINING :]
     data = data[data.usable()][-_MOST_FROM_TRAINING:]
     data = data[independent_rows(data.theta)] if len(data) else data
-    return data if len(data) > len(pairs) else pairs
+    if len(data) <= len(pairs):
+        return pairs
+    return drawn_from(Pairs(data, pairs.names), record.held_out_proposal, posterior)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,13 +22,13 @@ from .adapter import Adapter, adapt
 from .blocks import Measures, blocks
 from .calibration import LOCAL, correlation_errors, judge_calibration
 from .features import Part, host_parts
-from .findings import ENOUGH_PAIRS, Finding, Report, worst
+from .findings import ENOUGH_PAIRS, Finding, Report
 from .information import forecast_scores, judge_information
 from .noise import how_closely, is_noise_free, pinned_parameters
 from .observation import as_reference, compare
 from .pairs import Pairs, prepare_pairs
 from .ranks import as_curve
-from .rival import rival_at_observation, rival_overall, tables
+from .rival import rival_at_observation, rival_overall
 from .statistics import Statistic, check_statistics, own_family
 from .trials import ENOUGH_SETS, OfSets, sets_of_trials
 
@@ -171,24 +171,20 @@ class _Check:
         measures, examples = self._measure(ranked, prior_draws, num_draws)
         parts = host_parts(ranked.data, posterior=posterior)
         calibration, exact = self._calibration(ranked, parts, measures, prior_draws)
-        rival = rival_overall(tables(parts), measures, pairs.names, exact)
-        narrowing = None
-        doubts = [*known, *local.remembered_doubts(posterior, noise_free=bool(exact))]
-        if (
-            self.observed is not None
-            and len(self.observed) == 1
-            and not isinstance(posterior, OfSets)
-        ):
-            local_rival, narrowing, more = self._at_observation(self.observed, measures, exact)
-            rival, doubts = worst(rival, local_rival), doubts + more
+        calibration = calibration.joined(*known, *local.remembered_doubts(posterior, bool(exact)))
+        information = judge_information(measures.forecasts, pairs.names).joined(
+            rival_overall(parts, measures, pairs.names, exact)
+        )
+        if self.observed and len(self.observed) == 1 and not isinstance(posterior, OfSets):
+            count = _SLOW_DRAWS_AT_OBSERVATION if posterior.slow else _DRAWS_AT_OBSERVATION
+            draws, said = posterior.draw_at(self.observed, count)
+            doubts = self._doubts_at(self.observed, _host(draws), measures, exact)
+            calibration = calibration.joined(*map(local.as_doubt, said), *doubts)
+            if information.verdict != "fail":
+                information = self._waste_at(self.observed, draws, information, exact)
         if not exact and (note := local.narrowing_in_rounds(posterior, pairs.names)):
             notes.append(note)
-        findings = {
-            "calibration": calibration.joined(*doubts),
-            "information": judge_information(measures.forecasts, pairs.names).joined(
-                rival, narrowing
-            ),
-        }
+        findings = {"calibration": calibration, "information": information}
         pictures: dict[str, Any] = {"predictions": {}, "statistics": {}}
         if self.observed is not None:
             findings["observation"], pictures = self._observation(self.observed)
@@ -210,8 +206,8 @@ class _Check:
         )
 
     @cached_property
-    def _behind(self) -> Dataset:
-        return sources.behind(self.posterior, self._rows)
+    def _behind(self) -> Pairs:
+        return sources.behind(self.posterior, replace(self.pairs, data=self._rows))
 
     @property
     def _rows(self) -> Dataset:
@@ -248,7 +244,7 @@ class _Check:
         names, theta, seen = pairs.names, _host(pairs.theta), pairs.share_seen > 0.1
         pinned = pinned_parameters(theta - measures.moments[:, 0], _host(prior_draws), names)
         noise_free = bool(pinned) and is_noise_free(theta, np.hstack([p.entries for p in parts]))
-        leeway, enough = LOCAL if self.posterior.record.rounds else 1.0, ENOUGH_PAIRS
+        leeway, enough = LOCAL if self.posterior.is_local else 1.0, ENOUGH_PAIRS
         if isinstance(self.posterior, OfSets):  # hundreds of trials magnify any network's error
             leeway, enough = 2 * LOCAL, ENOUGH_SETS
         finding = judge_calibration(
@@ -270,38 +266,41 @@ class _Check:
             finding = finding.joined(how_closely({k: pinned[k] for k in exact}, finding.verdict))
         return finding, exact
 
-    def _at_observation(
-        self, observed: Dataset, measures: Measures, exact: list[str]
-    ) -> tuple[Finding | None, Finding | None, list[Finding]]:
-        """At the one observation: the rival, any narrowing, and doubts of calibration."""
-        posterior, pairs, behind = self.posterior, self.pairs, self._behind
-        count = _SLOW_DRAWS_AT_OBSERVATION if posterior.slow else _DRAWS_AT_OBSERVATION
-        found, said = posterior.draw_at(observed, count)
-        draws, theta = _host(found), _host(behind.theta)
-        doubts = [local.as_doubt(warning) for warning in said]
-        doubts += local.doubts_after_rounds(posterior, observed, draws, theta)
+    def _doubts_at(
+        self, observed: Dataset, draws: np.ndarray, measures: Measures, exact: list[str]
+    ) -> Iterator[Finding | None]:
+        """Of calibration at the one observation, where the posterior has these ``draws``."""
+        posterior, pairs = self.posterior, self.pairs
+        yield from local.doubts_after_rounds(posterior, observed, draws, _host(self._behind.theta))
         if pairs.folds is not None:
-            doubts += local.doubt_of_unjudged_blend(posterior, measures, draws)
+            yield local.doubt_of_unjudged_blend(posterior, measures, draws)
         if not exact and pairs.proposal is None and not pairs.share_seen:
-            doubts += filter(None, [local.calibration_nearby(measures, draws, pairs.names)])
+            yield local.calibration_nearby(measures, draws, pairs.names)
+
+    def _waste_at(
+        self, observed: Dataset, draws: Tensor, finding: Finding, exact: list[str]
+    ) -> Finding:
+        """The ``finding`` on information, with what the one observation adds to it."""
+        posterior, behind = self.posterior, self._behind
 
         def draw_at(rows: np.ndarray) -> np.ndarray:
-            light = self.posterior.for_pairs(pairs.proposal)
-            return _host(light.draw_beside(behind[torch.from_numpy(rows)], 30)[0])
+            near = behind.take(torch.from_numpy(rows))
+            found = blocks(posterior, near, 30 if posterior.slow else 100, show=False)
+            return _host(torch.cat([block.resampled(100) for block in found], 1).nan_to_num())
 
-        features = tables(host_parts(posterior.mended(observed)[0], behind, posterior=posterior))
-        rival = rival_at_observation(features, theta, draws, draw_at, pairs.names, exact)
-        # Whoever trained the folds keeps checkpoints of them, and wants no further training.
-        skip = exact or (pairs.folds is not None and not self.own_pairs)
-        return (
-            rival,
-            None if skip else local.narrowing_from_half(posterior, observed, found),
-            doubts,
-        )
+        parts = host_parts(posterior.mended(observed)[0], behind.data, posterior=posterior)
+        at = _host(behind.theta), _host(draws), draw_at
+        finding = finding.joined(rival_at_observation(parts, *at, behind.names, exact))
+        # Training again is dear, so it is the last resort. Whoever trained the folds keeps
+        # checkpoints of them, and wants no further training.
+        theirs = self.pairs.folds is not None and not self.own_pairs
+        if finding.verdict != "pass" or exact or theirs:
+            return finding
+        return finding.joined(local.narrowing_from_half(posterior, observed, draws))
 
     def _observation(self, observed: Dataset) -> tuple[Finding, dict[str, Any]]:
         """The finding on the observation, and what the page draws of it."""
-        simulations = as_reference(self._behind if self.own_pairs else self._rows)
+        simulations = as_reference(self._behind.data if self.own_pairs else self._rows)
         mended, hopeless = self.posterior.mended(observed)
         parts, count = host_parts(mended, simulations, posterior=self.posterior), len(observed)
         x = {

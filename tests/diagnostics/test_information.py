@@ -70,6 +70,36 @@ def test_waste_and_faults_at_the_observation_are_not_averaged_away():
     assert finding.verdict == "fail" and "nearest the observation" in finding.summary
 
 
+def test_a_thin_curved_sheet_that_was_missed_is_found_at_the_observation():
+    theta = torch.randn(1000, 2)
+    x = torch.cat([theta, theta.prod(1, keepdim=True) + 0.05 * torch.randn(1000, 1)], 1)
+    x[:, :2] += 2 * torch.randn(1000, 2)
+
+    def sample(shape, x):  # exact, but for the product
+        return x[:, :2] / 5 + 0.8**0.5 * torch.randn(*shape, len(x), 2)
+
+    assert check(Posterior(sample), theta, x).verdict == "pass"
+    finding = check(Posterior(sample), theta, x, observed=[0.5, -0.5, 0.2])["information"]
+    assert finding.verdict == "fail" and "a combination of the parameters" in finding.summary
+
+
+def test_a_narrow_proposal_gives_the_rival_no_advantage():
+    proposal = torch.distributions.Normal(torch.ones(2), 0.2)
+    theta, exact = proposal.sample((500,)), Gaussian()
+    exact.prior, x = ["normal(0, 1)"] * 2, theta + 0.5 * torch.randn_like(theta)
+    finding = check(exact, theta, x, proposal=proposal, observed=[1.0, 1.0])["information"]
+    assert finding.numbers["rival_at_observation_at_most"] < 1.3
+
+
+def test_a_rare_mode_gives_the_rival_no_advantage():
+    def sample(shape, x):
+        return x + torch.randn(*shape, *x.shape) + 30 * (torch.rand(*shape, *x.shape) < 0.03)
+
+    for x in 5 * torch.randn(3, 400, 4):
+        finding = check(Posterior(sample), sample((), x), x, observed=torch.zeros(4))["information"]
+        assert finding.verdict == "pass"
+
+
 def test_a_ring_is_informative():
     angle = 6.2832 * torch.rand(500)
     theta = (1 + 0.3 * torch.rand(500, 1)) * torch.stack([angle.cos(), angle.sin()], 1)
@@ -80,7 +110,7 @@ def test_a_ring_is_informative():
         radius = x + 0.005 * torch.randn(*shape, len(x), 1)
         return radius * torch.stack([angle.cos(), angle.sin()], -1)
 
-    report = check(Posterior(sample), theta, x)
+    report = check(Posterior(sample), theta, x, observed=[1.15])
     assert report.verdict == "pass" and "joint posterior" in report["information"].advice
 
 
