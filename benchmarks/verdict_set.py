@@ -117,6 +117,11 @@ def tally(lines: list[dict[str, Any]]) -> None:
     for truth in ("matches", "usable", "off", "wrong"):
         counts = Counter(line["verdict"] for line in lines if line["truth"] == truth)
         print(f"{truth:8}", *(f"{counts[word]:3} {word}" for word in ("pass", "warn", "fail")))
+    # Real data may be rare under their model, however right the posterior is.
+    matching = [line["findings"] for line in lines if line["truth"] == "matches"]
+    for name in ("calibration", "information", "observation"):
+        passes = sum(findings[name]["verdict"] == "pass" for findings in matching)
+        print(f"{name} passes {passes} of the {len(matching)} that match")
     for name in dict.fromkeys(line["problem"] for line in lines):
         shares = [
             line["check_seconds"] / line["infer_seconds"]

@@ -29,6 +29,7 @@ _WIDTH, _SHIFT, _GAP, _CORRELATION = math.log(1.15), 0.2, 0.08, 0.25
 # Small errors in many parameters add up in the joint rank, so it gets twice the tolerance.
 _JOINT = 2.0
 # So does a verdict at one observation, where errors do not average out as they do over the prior.
+# "warn" then starts at a shift of 0.27 sd or a width off by 20%, which is still close to exact.
 LOCAL = 2.0
 _ADVICE = {
     "narrow": "Do not quote these intervals. Train on more simulations, or use an ensemble.",

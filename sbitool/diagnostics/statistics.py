@@ -19,6 +19,7 @@ from .features import LEAST_STEPS, Part, bank
 Statistic = Callable[[Any], Any]
 # For a family: the tail that is unusual; then the least score that is out of reach, and by how many
 # powers of ten. The few statistics that aim at common faults get more of the chance than the bank.
+# Some of the bank's have heavy tails: among 2,000 of a model's own series, one may score 25.
 _OWN, _AIMED, _BROAD = (0.02, 9.0, 2.0), (0.02, 8.0, 1.0), (0.005, 25.0, 3.0)
 _LEAST_SIMULATIONS, _MOST_NUMBERS, _MOST_SHAPES = 50, 500_000, 15
 
