@@ -13,6 +13,7 @@ from torch import Tensor
 from .._random import Stream
 from .._torch_settings import one_thread
 from ..samplers import McmcSettings, convergence, find_starts, importance, run_mcmc
+from ..samplers.diagnostics import poor
 from ..samplers.slicing import on_host
 from .conditional import Conditional
 from .direct import draw_directly
@@ -52,9 +53,7 @@ def _through_fitted_draws(
     drawn, worth = importance.independence_chains(scores, proposal, *shape, stream.numpy)
     chains = torch.from_numpy(drawn[thin - 1 :: thin]).float().to(given.device)
     found = convergence(chains)
-    least = torch.minimum(found["ess"], found["ess_tail"])
-    mixed = (least >= found["ess_limit"]) & (found["r_hat"] <= found["r_hat_limit"])
-    return (chains, found) if worth[0] >= importance.LEAST_EFFICIENCY and mixed.all() else None
+    return None if worth[0] < importance.LEAST_EFFICIENCY or poor(found).any() else (chains, found)
 
 
 @one_thread()

@@ -22,7 +22,7 @@ from .prior_factors import PriorDensity
 from .product import parts_of
 from .trials import fit_groups, likelihood_in, summed, warn_of_strays
 
-_WARM_UP = 80
+_WARM_UP = 60
 # Each chain has to warm up, so there are more only while a call of the network has room for them.
 _LEAST_CHAINS, _DRAWS_PER_CHAIN, _ROWS = 8, 50, 2**13
 
@@ -110,6 +110,6 @@ def run_hierarchy(
         log_likelihood, population.read_top, population.top_space.dim, population.bounds, sketch
     )
     tops, own = run_grouped(model, count, settings, stream, show_progress)
-    theta = torch.cat([population.top_space.constrain_unrounded(tops), own.mT.flatten(2)], 2)
+    theta = torch.cat([population.top_space.constrain_unrounded(tops), own], 2)
     u = hierarchy.bijection.unconstrain(theta)[0][:, :, None]
     return u, convergence(u)

@@ -102,7 +102,7 @@ class Population(BasePrior):
         mean, sd = hyper[:, None, ::2], hyper[:, None, 1::2]
         noise = stream.normal(count, len(self.labels), len(self.varying)).double()
         low, high = ((end - mean) / sd for end in self.bounds)
-        own = mean + sd * cut_normal(low, high, noise)[1]
+        own = mean + sd * cut_normal(low, high, noise)
         return self.space.as_draws(torch.cat([shared, hyper, own.mT.flatten(1)], 1))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -74,16 +75,22 @@ def _ess(chains: Tensor) -> Tensor:
     return torch.where(whole > 0, total / time.clamp_min(least_time), total)
 
 
+def poor(found: Mapping[str, Tensor]) -> Tensor:
+    """Where the chains of ``convergence`` disagree, or hold few effective draws."""
+    least = torch.minimum(found["ess"], found["ess_tail"])
+    return (found["r_hat"] > found["r_hat_limit"]) | (least < found["ess_limit"])
+
+
 def warn_if_poor(diagnostics: Mapping[str, Tensor], names: Sequence[str]) -> None:
-    """Warn, naming the parameters, if the chains disagree or hold few effective draws."""
-    keys = "r_hat", "ess", "ess_tail", "r_hat_limit", "ess_limit"
-    r_hat, bulk, tail, most, least = (diagnostics[k].cpu().reshape(-1, len(names)) for k in keys)
-    poor = (r_hat > most) | (bulk < least) | (tail < least)
-    if not poor.any():
+    """Warn, naming the parameters that are ``poor``."""
+    bad = poor(diagnostics).cpu().reshape(-1, len(names))
+    if not bad.any():
         return
-    which = listed(name for name, bad in zip(names, poor.any(0), strict=True) if bad)
-    if len(poor) > 1:
-        which += f" (observations {listed(poor.any(1).nonzero()[:, 0].tolist())})"
+    keys = "r_hat", "ess", "ess_tail", "r_hat_limit", "ess_limit"
+    r_hat, bulk, tail, most, least = (diagnostics[key].cpu() for key in keys)
+    which = listed(itertools.compress(names, bad.any(0)))
+    if len(bad) > 1:
+        which += f" (observations {listed(bad.any(1).nonzero()[:, 0].tolist())})"
     warn(
         f"MCMC has mixed poorly for {which}: R-hat is up to {float(r_hat.max()):.2f} and the "
         f"effective sample size (ESS) as low as {bulk.min():.0f}, and {tail.min():.0f} in the "

@@ -5,7 +5,8 @@ each group's likelihood gives a guess ``q(own | top)`` at its own parameters, an
 the standard normal ``noise`` that this guess turns into them. Where a group's data are strong that
 is the centred parametrisation, and where the population's sd is small the non-centred one, so no
 funnel is left. One step moves all groups' noise at once, and another moves the top at that noise.
-The true likelihood accepts both, so a poor sketch costs speed and nothing else.
+The true likelihood accepts both, so a poor sketch costs speed and nothing else. A third step draws
+the population given the groups' values. It needs no likelihood, and reaches far into the tails.
 
 All is in float64 on the host. There are ``g`` groups, each with ``k`` parameters of its own.
 """
@@ -23,29 +24,50 @@ from torch import Tensor
 
 from .._messages import Progress
 from .._random import Stream
+from .diagnostics import convergence, poor
 from .importance import fit_proposal
 from .mcmc import McmcSettings
 
-_FREEDOM = 8  # of the proposals' Student-t tails
+_FREEDOM = 6  # of the proposals' Student-t tails
 _ACCEPTANCE = 0.3  # below this, steps shrink from fresh draws to a random walk
-_MOST_THIN = 25
-_WINDOWS = (0.15, 0.15, 0.3, 0.4)  # of the warm-up; after each, the top's proposal is fitted again
+_SHARE_OF_ALL = 0.2  # of the top's steps, which move all its columns
+_MOST_NOISE = 7.5  # beyond it, float64 cannot tell the normal's quantiles apart
+_THINS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25)  # steps for each draw that is kept
+# Candidates for each mean and sd. A cut normal's lie on a curved ridge, which needs heavy tails.
+_CANDIDATES, _CANDIDATES_FREEDOM = 32, 2
+_WINDOWS = (0.15, 0.15, 0.3, 0.4)  # of the warm-up; after each, the proposals are fitted again
 
 
-def cut_normal(low: Tensor, high: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A standard normal between two bounds: its log-mass, and its value at ``noise``'s quantile."""
-    sign = torch.where(low > -high, -1.0, 1.0)  # only the lower tail is precise
+def _cut(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A side, and a standard normal's mass beyond each bound on it. Only a tail is precise."""
+    sign = torch.where(low > -high, -1.0, 1.0)
     first, last = (0.5 * torch.erfc(sign * end / -math.sqrt(2)) for end in (low, high))
-    share = 0.5 if noise is None else torch.special.ndtr(noise)
-    log_mass = (last - first).abs().clamp(min=torch.finfo(low.dtype).tiny).log()
-    return log_mass, sign * torch.special.ndtri(first + share * (last - first))
+    return sign, first, last
+
+
+def cut_normal(low: Tensor, high: Tensor, noise: Tensor) -> Tensor:
+    """A standard normal between two bounds, at the quantile that ``noise`` has in an uncut one."""
+    sign, first, last = _cut(low, high)
+    return sign * torch.special.ndtri(first + torch.special.ndtr(noise) * (last - first))
+
+
+def _noise_of(low: Tensor, high: Tensor, z: Tensor) -> Tensor:
+    """What ``cut_normal`` undoes."""
+    sign, first, last = _cut(low, high)
+    return torch.special.ndtri((torch.special.ndtr(sign * z) - first) / (last - first))
+
+
+def _log_mass(low: Tensor, high: Tensor) -> Tensor:
+    """Infinite where the mass is lost to rounding, so that the density it divides is zero."""
+    _, first, last = _cut(low, high)
+    return (last - first).abs().where(last != first, math.inf).log()
 
 
 def log_population(own: Tensor, mean: Tensor, sd: Tensor, bounds: Tensor) -> Tensor:
     """The log-density ``(..., g)`` of ``own (..., g, k)``, for a ``mean`` and ``sd (..., k)``."""
     mean, sd = mean[..., None, :], sd[..., None, :]
     # An infinite bound would give the gradient a NaN.
-    log_mass = cut_normal(*((end.clamp(-1e30, 1e30) - mean) / sd for end in bounds))[0]
+    log_mass = _log_mass(*((end.clamp(-1e30, 1e30) - mean) / sd for end in bounds))
     return -(((own - mean) / sd).square() / 2 + (sd * math.sqrt(math.tau)).log() + log_mass).sum(-1)
 
 
@@ -86,13 +108,32 @@ class Top(NamedTuple):
 
 
 class State(NamedTuple):
-    """Of ``n`` chains. ``weights (n, g)`` is each group's true density over its guess."""
+    """Of ``n`` chains.
+
+    ``scores (n, g)`` is each group's log-likelihood, and ``ratios`` the log of the population's
+    density over the guess.
+    """
 
     top: Tensor
+    log_top: Tensor
     noise: Tensor
     own: Tensor
-    log_top: Tensor
-    weights: Tensor
+    scores: Tensor
+    ratios: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        return (self.scores + self.ratios).nan_to_num(-1e30, -1e30, -1e30)
+
+    def moved(self, new: State, taken: Tensor) -> State:
+        """``new`` in the chains ``(n,)``, or in the chains' groups ``(n, g)``, that took it."""
+
+        def either(a: Tensor, b: Tensor) -> Tensor:
+            return (
+                a if a is b else a.where(taken.view(*taken.shape, *[1] * (a.ndim - taken.ndim)), b)
+            )
+
+        return State(*map(either, new, self))
 
 
 @dataclass(frozen=True)
@@ -113,123 +154,181 @@ class Model:
     sketch: Sketch
 
     def at(self, top: Tensor, noise: Tensor) -> State:
-        shared, mean, sd, log_top = self.top(top)
-        own, log_guess = self._guess(shared, mean, sd.clamp(min=1e-100), noise)
-        theta = torch.cat([shared[:, None].expand(-1, own.shape[1], -1), own], 2)
-        weights = (
-            self.log_likelihood(theta) + log_population(own, mean, sd, self.bounds) - log_guess
-        )
-        return State(top, noise, own, log_top, weights.nan_to_num(-1e30, -1e30, -1e30))
+        read = self.top(top)
+        own, ratios = self._guess(read, noise=noise)[1:]
+        theta = torch.cat([read.shared[:, None].expand(-1, own.shape[1], -1), own], 2)
+        return State(top, read.log_prob, noise, own, self.log_likelihood(theta), ratios)
 
-    def _guess(self, shared: Tensor, mean: Tensor, sd: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
-        """The sketch times the population, drawn one parameter after another within its bounds."""
-        (centre, slope, precision), first = self.sketch, shared.shape[1]
-        sd, offsets = sd[:, None], shared[:, None] - centre[:, :first]
-        pull = slope[:, first:] - torch.einsum(
-            "gij,ngj->ngi", precision[:, first:, :first], offsets
-        )
-        pull = pull * sd + (mean[:, None] - centre[:, first:]) / sd
+    def under(self, top: Tensor, state: State) -> State:
+        """The same groups, under a ``top`` that differs only in its population."""
+        read = self.top(top)
+        noise, _, ratios = self._guess(read, own=state.own)
+        return State(top, read.log_prob, noise, state.own, state.scores, ratios)
+
+    def _guess(
+        self, top: Top, noise: Tensor | None = None, own: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A state's ``noise``, ``own`` and ``ratios``, from either of the first two.
+
+        The guess is the sketch times the population, one parameter after another within its bounds.
+        """
+        (centre, slope, precision), first = self.sketch, top.shared.shape[1]
+        sd, offsets = top.sd[:, None].clamp(min=1e-100), top.shared[:, None] - centre[:, :first]
+        pull = torch.einsum("gij,ngj->ngi", precision[:, first:, :first], offsets)
+        pull = (slope[:, first:] - pull) * sd + (top.mean[:, None] - centre[:, first:]) / sd
         # In units of the population's sd, the matrix stays regular however small that is.
         scaled = precision[:, first:, first:] * sd[..., None] * sd[..., None, :]
         covariance = torch.linalg.inv_ex(scaled + torch.eye(sd.shape[-1]))[0]
-        own = centre[:, first:] + sd * (covariance @ pull[..., None])[..., 0]
-        root, log_guess = sd[..., None] * torch.linalg.cholesky_ex(covariance)[0], 0.0
+        guess = centre[:, first:] + sd * (covariance @ pull[..., None])[..., 0]
+        root = sd[..., None] * torch.linalg.cholesky_ex(covariance)[0]
+        log_guess, noises = torch.zeros(()), []
         for j, ends in enumerate(self.bounds.T):
             scale = root[..., j, j]
-            low, high = ((end - own[..., j]) / scale for end in ends)
-            log_mass, z = cut_normal(low, high, noise[..., j])
-            own = own + root[..., j] * z[..., None]
-            log_guess = log_guess - z * z / 2 - scale.log() - log_mass
-        return own, log_guess  # type: ignore[return-value]
+            low, high = ((end - guess[..., j]) / scale for end in ends)
+            if noise is not None:
+                z = cut_normal(low, high, noise[..., j])
+            elif own is not None:
+                noises.append(_noise_of(low, high, z := (own - guess)[..., j] / scale))
+            guess = guess + root[..., j] * z[..., None]
+            log_guess = log_guess - z * z / 2 - scale.log() - _log_mass(low, high)
+        ratios = log_population(guess, top.mean, top.sd, self.bounds) - log_guess
+        noise = torch.stack(noises, 2) if noise is None else noise
+        return noise, guess, ratios.where((noise.abs() < _MOST_NOISE).all(-1), -math.inf)
 
 
-def _step(z: Tensor, size: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """A move of ``z (..., d)`` that keeps a Student-t, and the log of that density's old over new.
+class Walk:
+    """Metropolis steps that keep a fitted Student-t, for each of a batch of targets.
 
-    With a ``size`` of 1 it is all but a fresh draw, and near 0 a random walk.
+    At a ``size`` of 1 a step is all but a fresh draw, and near 0 a random walk.
     """
-    freedom, before = _FREEDOM + z.shape[-1], _FREEDOM + z.square().sum(-1)
-    scale = (before / torch.from_numpy(rng.chisquare(freedom, before.shape))).sqrt()
-    noise = (size * scale)[..., None] * torch.from_numpy(rng.standard_normal(z.shape))
-    moved = (1 - size * size).sqrt()[..., None] * z + noise
-    return moved, freedom / 2 * ((_FREEDOM + moved.square().sum(-1)) / before).log()
+
+    def __init__(self, mean: Tensor, covariance: Tensor, rng: np.random.Generator) -> None:
+        self.mean, self.covariance, self.rng = mean, covariance, rng
+        self.size = torch.ones_like(mean[..., 0])
+
+    def step(self, points: Tensor, columns: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """New ``points (n, ..., d)``, and the log of the t's density at the old over the new."""
+        root = torch.linalg.cholesky(self.covariance[..., columns, :][..., columns])
+        z = (root.inverse() @ (points - self.mean)[..., columns, None])[..., 0]
+        # A short step now and then leads out of a tail, where fresh draws are refused.
+        size = self.size * torch.from_numpy(self.rng.choice([1, 1, 1, 0.5], z.shape[:-1]))
+        freedom, before = _FREEDOM + z.shape[-1], _FREEDOM + z.square().sum(-1)
+        scale = (before / torch.from_numpy(self.rng.chisquare(freedom, before.shape))).sqrt()
+        noise = (size * scale)[..., None] * torch.from_numpy(self.rng.standard_normal(z.shape))
+        z, moved = (1 - size * size).sqrt()[..., None] * z + noise, points.clone()
+        moved[..., columns] = self.mean[..., columns] + (root @ z[..., None])[..., 0]
+        return moved, freedom / 2 * ((_FREEDOM + z.square().sum(-1)) / before).log()
+
+    def accepts(self, gain: Tensor, adapt: bool) -> Tensor:
+        if adapt:
+            chance = gain.nan_to_num(-math.inf).clamp(max=0).exp().mean(0)
+            self.size = (self.size * (chance - _ACCEPTANCE).exp()).clamp(1e-3, 1)
+        return gain > -torch.from_numpy(self.rng.standard_exponential(gain.shape))
+
+    def fit(self, draws: Tensor) -> None:
+        """Move towards these ``draws (n, ..., d)``, as far as they can tell."""
+        self.mean, trust = draws.mean(0), len(draws) / (len(draws) + 30 * draws.shape[-1])
+        offsets = (draws - self.mean).movedim(0, -1)
+        self.covariance = self.covariance.lerp(offsets @ offsets.mT / len(draws), trust)
 
 
 class Chains:
     """They start from the top's posterior under the sketch, which needs no network."""
 
     def __init__(self, model: Model, count: int, rng: np.random.Generator) -> None:
-        shape = len(model.sketch.centre), model.bounds.shape[1]
+        origin = torch.zeros(len(model.sketch.centre), model.bounds.shape[1]).double()
         sketched = replace(model, log_likelihood=model.sketch.log_likelihood)
 
         def scores(points: np.ndarray) -> np.ndarray:
-            state = sketched.at(torch.from_numpy(points[0]), torch.zeros(1, *shape).double())
+            state = sketched.at(torch.from_numpy(points[0]), origin[None])
             return (state.log_top + state.weights.sum(1)).nan_to_num(-1e30)[None].numpy()
 
         points = fit_proposal(scores, (1, 100 * model.size, model.size), rng).points[0]
         self.model, self.rng, tops = model, rng, torch.from_numpy(rng.permutation(points))
-        self.mean, self.covariance = tops.mean(0), tops.T.cov()
-        self.state = model.at(
-            tops[torch.arange(count) % len(tops)],
-            torch.from_numpy(rng.standard_normal((count, *shape))),
-        )
-        self.sizes = [torch.ones(shape[0]).double(), torch.ones(()).double()]
+        self.top = Walk(tops.mean(0), tops.T.cov(), rng)
+        self.groups = Walk(origin, (origin + 1).diag_embed(), rng)
+        noise = torch.from_numpy(rng.standard_normal((count, *origin.shape)))
+        self.state = model.at(tops[torch.arange(count) % len(tops)], noise)
+        # The mean squared jump of the population's step. Fresh draws make twice the variance.
+        self.jumps = torch.zeros_like(self.top.mean)
 
-    def _accepts(self, gain: Tensor, kind: int, adapt: bool) -> Tensor:
-        if adapt:
-            chance = gain.nan_to_num(-math.inf).clamp(max=0).exp().mean(0)
-            self.sizes[kind] = (self.sizes[kind] * (chance - _ACCEPTANCE).exp()).clamp(1e-3, 1)
-        return gain > -torch.from_numpy(self.rng.standard_exponential(gain.shape))
+    def _move_groups(self, old: State, adapt: bool) -> State:
+        noise, back = self.groups.step(old.noise)
+        new = self.model.at(old.top, noise)._replace(log_top=old.log_top)
+        gain = new.weights - old.weights + back + (old.noise.square() - noise.square()).sum(-1) / 2
+        return old.moved(new, self.groups.accepts(gain, adapt))
+
+    def _move_top(self, old: State, adapt: bool) -> State:
+        # Fewer columns are accepted more often. Those that the population's own step draws well
+        # join only now and then, which is enough to leave a funnel's neck.
+        slow = (self.jumps < self.top.covariance.diag()) | (self.rng.random() < _SHARE_OF_ALL)
+        if not slow.any():
+            return old
+        top, back = self.top.step(old.top, slow)
+        new = self.model.at(top, old.noise)
+        gain = new.log_top - old.log_top + (new.weights - old.weights).sum(1) + back
+        return old.moved(new, self.top.accepts(gain, adapt))
+
+    def _move_population(self, old: State) -> State:
+        """Each mean and sd is resampled from among itself and fresh candidates.
+
+        Given the groups' values the pairs are independent, so all are weighed in one call.
+        """
+        count, _, pairs = old.own.shape
+        centre, spread = self.top.mean, self.top.covariance.diag().sqrt()
+        pair = (torch.arange(self.model.size) - self.model.size) // 2 + pairs
+        mask = pair == torch.arange(pairs)[:, None]  # (k, size): the columns of each
+        shape = _CANDIDATES, count, self.model.size
+        z = torch.from_numpy(self.rng.standard_t(_CANDIDATES_FREEDOM, shape))
+        z[0] = (old.top - centre) / spread
+        tops = (centre + spread * z)[:, :, None].where(mask, old.top[:, None])
+        _, mean, sd, log_top = self.model.top(tops)
+        # A pair's candidates differ in its own term alone.
+        mean, sd = (one.diagonal(dim1=2, dim2=3)[..., None] for one in (mean, sd))
+        bounds = self.model.bounds[..., None, None]
+        log_weights = log_top + log_population(old.own.mT[..., None], mean, sd, bounds).sum(-1)
+        tails = (z * z / _CANDIDATES_FREEDOM).log1p() * (_CANDIDATES_FREEDOM + 1) / 2
+        log_weights = (log_weights + tails @ mask.T.double()).nan_to_num(-math.inf, -math.inf)
+        chosen = (log_weights + torch.from_numpy(self.rng.gumbel(size=log_top.shape))).argmax(0)
+        columns = chosen[:, pair.clamp(min=0)].where(pair >= 0, 0)
+        top = (centre + spread * z.gather(0, columns[None])[0]).where(columns > 0, old.top)
+        new = self.model.under(top, old)
+        return old.moved(new, new.ratios.isfinite().all(1))
 
     def sweep(self, adapt: bool = False) -> State:
-        old = self.state
-        noise, back = _step(old.noise, self.sizes[0], self.rng)
-        new = self.model.at(old.top, noise)
-        gain = new.weights - old.weights + back + (old.noise.square() - noise.square()).sum(-1) / 2
-        taken = self._accepts(gain, 0, adapt)
-        old = old._replace(
-            noise=noise.where(taken[..., None], old.noise),
-            own=new.own.where(taken[..., None], old.own),
-            weights=new.weights.where(taken, old.weights),
-        )
-        root = torch.linalg.cholesky(self.covariance)
-        # A short step now and then leads out of a tail, where fresh draws are refused.
-        sizes = self.sizes[1] * torch.from_numpy(self.rng.choice([1, 1, 1, 0.5], len(old.top)))
-        z, back = _step((old.top - self.mean) @ root.inverse().T, sizes, self.rng)
-        new = self.model.at(self.mean + z @ root.T, old.noise)
-        gain = new.log_top - old.log_top + (new.weights - old.weights).sum(1) + back
-        taken = self._accepts(gain, 1, adapt)
-        self.state = State(*map(lambda a, b: a.where(_along(taken, a), b), new, old))
+        state = self._move_top(self._move_groups(self.state, adapt), adapt)
+        self.state = self._move_population(state)
+        if adapt:
+            self.jumps = self.jumps.lerp((self.state.top - state.top).square().mean(0), 0.1)
         return self.state
-
-    def fit(self, tops: Tensor) -> None:
-        """Move the top's proposal towards these draws ``(n, size)``, as far as they can tell."""
-        trust = len(tops) / (len(tops) + 50 * tops.shape[1])
-        self.mean, self.covariance = tops.mean(0), self.covariance.lerp(tops.T.cov(), trust)
-
-
-def _along(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.view(-1, *[1] * (like.ndim - 1))
 
 
 def run_grouped(
     model: Model, count: int, settings: McmcSettings, stream: Stream, show_progress: bool
 ) -> tuple[Tensor, Tensor]:
-    """``count`` draws or more: the top ``(n, chains, size)`` and the own ``(n, chains, g, k)``."""
+    """``count`` draws or more: the top ``(n, chains, size)`` and the own ``(n, chains, k g)``.
+
+    Unless ``thin`` is set, the chains run on until they agree, and a typical parameter's draws are
+    worth half their number.
+    """
     chains = Chains(model, settings.num_chains, stream.numpy)
     with Progress("MCMC warm-up", settings.warmup_steps, show_progress) as progress:
         for share in _WINDOWS:
             recent = []
             for _ in range(max(round(share * settings.warmup_steps), 4)):
-                recent.append(chains.sweep(adapt=True).top)
+                recent.append(chains.sweep(adapt=True))
                 progress.advance()
-            chains.fit(torch.cat(recent))
-    # The slowest column's autocorrelation time, from its jumps: so short a run has no sound ESS.
-    jumps = torch.stack(recent).diff(dim=0).square().mean((0, 1)) / chains.covariance.diag()
-    thin = settings.thin or int((4 / jumps.min() - 1).ceil().clamp(1, _MOST_THIN))
-    steps, kept = max(-(-max(count, 500) // settings.num_chains), 50), []
-    with Progress("MCMC", steps, show_progress) as progress:
-        for _ in range(steps):
-            kept.append([chains.sweep() for _ in range(thin)][-1])
-            progress.advance()
-    return torch.stack([one.top for one in kept]), torch.stack([one.own for one in kept])
+            chains.top.fit(torch.cat([one.top for one in recent]))
+            chains.groups.fit(torch.cat([one.noise for one in recent]))
+    steps, rows = max(-(-max(count, 500) // settings.num_chains), 50), []
+    with Progress("MCMC, step", show=show_progress) as progress:
+        for thin in [settings.thin] if settings.thin else _THINS:
+            while len(rows) < thin * steps:
+                state = chains.sweep()
+                rows.append(torch.cat([state.top, state.own.mT.flatten(1)], 1))
+                progress.advance()
+            draws = torch.stack([rows[int((kept + 1) * thin) - 1] for kept in range(steps)])
+            found = convergence(draws)
+            if 2 * found["ess"].median() > steps * settings.num_chains and not poor(found).any():
+                break
+    return draws[..., : model.size], draws[..., model.size :]
