@@ -148,6 +148,24 @@ def checks(folder: Path, *names: str) -> None:
         say(f"  check took {seconds:.0f} s\n{report}")
 
 
+def wrong(folder: Path) -> None:
+    """``check`` of a likelihood that is 2 sds off, as the simulator's parameters are shifted.
+
+    The directions are the hardest to see in any one parameter: the posterior's narrowest, and one
+    that is spread over all its axes.
+    """
+    posterior, exact = of_one_subject(folder, "decisions-0"), EXPERIMENTS["decisions-0"]().exact()
+    variances, axes = np.linalg.eigh(np.corrcoef(exact.T))
+    shifts = 2 * exact.std(0)[:, None] * axes * np.sqrt(variances)
+    for shift in shifts[:, 0], shifts.sum(1) / np.sqrt(len(shifts)):
+
+        def shifted(theta: Any, context: Any, rng: Any, shift: np.ndarray = shift) -> np.ndarray:
+            return decide(np.asarray(theta) + shift, context, rng)
+
+        report = sbitool.check(posterior, simulator=shifted, budget=20, **QUIET)
+        say(f"shifted by {(shift / exact.std(0)).round(1)} sds: {report['calibration']}")
+
+
 def subjects(folder: Path) -> None:
     """14 subjects of 300 trials."""
     (theta, data), posterior = study(14, TRIALS), of_subjects(folder)
@@ -187,7 +205,7 @@ def schools(folder: Path, database: str) -> None:
 
 
 JOBS: dict[str, Callable[..., None]] = {
-    job.__name__: job for job in (alone, samplers, mnle, checks, subjects, scaling, schools)
+    job.__name__: job for job in (alone, samplers, mnle, checks, wrong, subjects, scaling, schools)
 }
 
 if __name__ == "__main__":

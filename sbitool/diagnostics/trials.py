@@ -6,6 +6,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,8 @@ from .sources import run_simulator
 # With this many sets, a shift of 1.2 sd is caught nine times in ten.
 ENOUGH_SETS = 15
 _MOST_TRIALS, _MOST_SETS = 9000, 200  # each set has a posterior to be fitted
+# For each verdict: its chance for an exact likelihood, and the least shift in sds that earns it.
+_OFF = {"fail": (0.001, 1.5), "warn": (0.01, 1.0)}
 
 
 class OfSets(Own):
@@ -55,6 +58,29 @@ class OfSets(Own):
         shared = (rows.repeat_interleave(parts[0].shape[1], 0) for rows in (theta, origin))
         rows = sets.holding(*shared, *(part.flatten(0, 1) for part in parts))
         return replace(rows, layout=self.posterior.estimator.reader.layout)
+
+
+def judge_distance(levels: np.ndarray, dim: int) -> Finding | None:
+    """Whether the posteriors of the sets are off in any direction, and not always the same one.
+
+    Each parameter's own tolerance is wide for sets, and so misses a shift across a correlation.
+    ``levels (sets,)`` are those of the ellipsoids that just hold the truth. At a shift of ``s``
+    sds, the truth's squared distance is chi-squared with ``dim`` degrees and noncentrality ``s^2``.
+    """
+    from scipy import special
+
+    mean = special.ndtri(levels.clip(1e-3, 1 - 1e-3)).mean()
+    p_value, median = (
+        special.ndtr(-mean * len(levels) ** 0.5),
+        special.chdtri(dim, special.ndtr(-mean)),
+    )
+    shift = float(special.chndtrinc(median, dim, 0.5) ** 0.5) if mean > 0 else 0.0
+    for verdict, (chance, least) in _OFF.items():
+        if p_value < chance and shift > least:
+            summary = f"Over all directions, the posteriors are too narrow or {shift:.1f} sd off."
+            advice = "An error in one trial is repeated in all. Train on more simulated trials."
+            return Finding(verdict, summary, advice, {"shift_of_sets": shift})
+    return None
 
 
 class _Repeated:

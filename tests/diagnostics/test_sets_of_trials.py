@@ -1,9 +1,12 @@
 """``check`` at the real number of trials."""
 
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 from sbitool import check, infer
+from sbitool.diagnostics.trials import judge_distance
 from sbitool.diagnostics.verdict import check_folds
 
 
@@ -58,3 +61,12 @@ def test_a_hierarchy_is_judged_by_its_largest_group(posterior):
     )
     report = check(pooled, seed=0)
     assert report.verdict == "pass" and report.names == ["level"]
+
+
+@pytest.mark.parametrize(("shift", "least", "most"), [(0, 0, 0.03), (0.5, 0, 0.06), (2, 0.93, 1)])
+def test_twenty_sets_show_two_sds_in_directions_that_differ(shift, least, most):
+    levels = stats.chi2.cdf(stats.ncx2.rvs(6, shift**2, size=(300, 20), random_state=0), 6)
+    found = [finding for row in levels if (finding := judge_distance(row, 6))]
+    assert least <= len(found) / len(levels) <= most
+    if shift == 2:
+        assert np.median([one.numbers["shift_of_sets"] for one in found]) == pytest.approx(2, 0.1)
