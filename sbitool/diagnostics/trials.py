@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from .._tensors import as_tensor, as_theta
 from ..data import Dataset, Layout
 from ..posteriors import Posterior
 from ..posteriors.hierarchy import Hierarchy
-from ..posteriors.trials import TrialSets
+from ..posteriors.trials import Repeated, TrialSets
 from ..priors import as_prior
 from .adapter import Own
 from .findings import Finding
@@ -83,18 +82,6 @@ def judge_distance(levels: np.ndarray, dim: int) -> Finding | None:
     return None
 
 
-class _Repeated:
-    """Hands ``simulate`` each row of ``theta`` for ``size`` trials in a row."""
-
-    is_proposal, device = True, "cpu"
-
-    def __init__(self, names: list[str], theta: Tensor, size: int) -> None:
-        self.names, self._rows = names, itertools.cycle(theta.repeat_interleave(size, 0))
-
-    def sample(self, shape: tuple[int], seed: int) -> Tensor:
-        return torch.stack(list(itertools.islice(self._rows, shape[0])))
-
-
 def _as_sets(rows: Dataset, size: int) -> Dataset:
     theta, origin, *parts = rows.tensors
     sets = rows.holding(theta[::size], origin[::size], *(p.unflatten(0, (-1, size)) for p in parts))
@@ -132,9 +119,11 @@ def sets_of_trials(
     if not hasattr(source, "log_prob_unbounded"):
         raise ValueError("With trials, proposal= takes a prior; this one is a posterior.")
     if simulator is not None:
-        theta = source.sample((min(budget, most),), seed=stream.seed())
-        repeated, count = _Repeated(source.names, theta, size), len(theta) * size
-        pair = run_simulator(single, simulator, repeated, count, observed.context, stream, show)
+        count = min(budget, most)
+        repeated = Repeated(source, count, size, stream.seed())
+        pair = run_simulator(
+            single, simulator, repeated, count * size, observed.context, stream, show
+        )
         rows, held = single.pairs(*pair), size
     elif theta is not None and x is not None and _are_sets(x, single.layout):
         x, context = (

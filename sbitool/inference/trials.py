@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +12,7 @@ from torch import Tensor
 from .._messages import quietly, say
 from .._parts import as_given, label, named
 from .._random import Stream
-from .._tensors import as_shape, as_tensor
+from .._tensors import as_tensor
 from ..data import LEAST_ROWS, Dataset
 from ..estimators import posterior_nn
 from ..files.tensor_file import checksum
@@ -23,7 +21,14 @@ from ..posteriors.mixture import Mixture
 from ..posteriors.population import read_groups, read_population
 from ..posteriors.prior_factors import PriorDensity
 from ..posteriors.proposals import after_rounds
-from ..posteriors.trials import TrialSets, fit_groups, likelihood_in, summed, warn_of_trials
+from ..posteriors.trials import (
+    Repeated,
+    TrialSets,
+    fit_groups,
+    likelihood_in,
+    summed,
+    warn_of_trials,
+)
 from . import zoom
 from .job import Folder, Job
 from .round_folder import RoundFolder
@@ -83,17 +88,6 @@ class Study:
         return single.hierarchical(self.trials, self.groups, self.population, context)
 
 
-class _Repeated(zoom.Proposal):
-    """Hands out each row of ``theta`` for a set of ``size`` trials, to one call of ``simulate``."""
-
-    def __init__(self, proposal: zoom.Proposal, theta: Tensor, size: int) -> None:
-        super().__init__(proposal.prior, proposal.mixture)
-        self.rows = itertools.cycle(theta.repeat_interleave(size, 0))
-
-    def sample(self, sample_shape: int | Sequence[int] = (), seed: int | None = None) -> Tensor:
-        return torch.stack(list(itertools.islice(self.rows, as_shape(sample_shape).numel())))
-
-
 def run_trials(
     job: Job, study: Study, budget: int, rounds: int, seed: int | None, store: Folder | None
 ) -> Posterior:
@@ -114,7 +108,7 @@ def run_trials(
         simulating, training, drawing = (stream.seed() for _ in range(3))
         if last and sets:
             store = folder.path / "sets" if folder else None
-            repeated = _Repeated(proposal, proposal.sample(sets, drawing), study.size)
+            repeated = Repeated(proposal, sets, study.size, drawing)
             rows = job.simulate(repeated, sets * study.size, drawing, store)
             aside = TrialSets(rows, study.size, proposal)
         store = folder.store(number) if folder else None

@@ -90,6 +90,10 @@ class Slice(Factor):
     """
 
     kind = "slice"
+    refusal = (
+        "A conditioned posterior does not support {}. Call it on the posterior of all the "
+        "parameters."
+    )
     lift: Tensor
     offsets: Tensor
     log_weights: Tensor

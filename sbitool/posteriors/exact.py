@@ -15,25 +15,22 @@ from .._tensors import as_tensor
 from .._torch_settings import user_settings
 from ..data import Dataset
 from ..estimators import Bound, Factor
-from ..priors import BasePrior, Bijection
+from ..priors import BasePrior
 from .prior_factors import PriorDensity
+from .product import Around
 
 LogLikelihood = Callable[..., Any]
 # Nothing is known of the function but that it was too dear for MCMC.
 DEAR = 1000.0
 
 
-class Exact(Factor):
+class Exact(Around):
     """``likelihood * prior``, drawn from ``learned``. A file keeps only the latter."""
 
     def __init__(self, learned: Factor, log_likelihood: LogLikelihood, prior: BasePrior) -> None:
         super().__init__()
         self.learned, self.log_likelihood = learned, log_likelihood
         self.prior = PriorDensity(prior, learned.bijection)
-
-    @property
-    def bijection(self) -> Bijection:  # type: ignore[override]
-        return self.learned.bijection
 
     @property
     def cost(self) -> float:

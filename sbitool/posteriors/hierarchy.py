@@ -19,7 +19,7 @@ from .conditional import Conditional
 from .conditioned import Slice
 from .population import Population
 from .prior_factors import PriorDensity
-from .product import parts_of
+from .product import Around, parts_of
 from .trials import fit_groups, likelihood_in, summed, warn_of_strays
 
 _WARM_UP = 60
@@ -28,7 +28,7 @@ _LEAST_CHAINS, _DRAWS_PER_CHAIN, _ROWS = 8, 50, 2**13
 
 
 @register
-class Hierarchy(Factor):
+class Hierarchy(Around):
     """``prod_g prod_i p(x_gi | shared, own_g) * population``.
 
     ``single`` is the posterior of one trial under the population's ``base``, and ``groups (t,)``
@@ -36,6 +36,10 @@ class Hierarchy(Factor):
     """
 
     kind = "hierarchy"
+    refusal = (
+        "A hierarchical posterior belongs to its trials, so it does not support {}. "
+        "Call hierarchical with other trials or another population, or use of_one_trial()."
+    )
     groups: Tensor
 
     def __init__(self, single: Factor, population: Population, groups: Tensor) -> None:
@@ -50,10 +54,6 @@ class Hierarchy(Factor):
     @property
     def likelihood(self) -> Factor:
         return likelihood_in(self.single, self.population.base)
-
-    @property
-    def cost(self) -> float:
-        return self.single.cost
 
     def by_group(self, u: Tensor) -> Tensor:
         """Points ``(r, size)`` as each group's ``u``, ``(g, r, d)``."""

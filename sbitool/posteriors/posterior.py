@@ -141,17 +141,17 @@ class Posterior(nn.Module):
 
     def set_default_x(self, x: Any, *, context: Any = None) -> Self:
         """Make ``x`` and its ``context`` those of calls that give none; return the posterior."""
-        self._refuse_if_pooled("set_default_x")
-        observed = self.observations(x, context)
-        self.observed, self._mode = observed.map(lambda rows: rows.detach().cpu().clone()), None
-        self.trials = False
+        self._refuse("set_default_x", Hierarchy)
+        self.observed, self.trials, self._mode = self._kept(x, context, True), False, None
         return self
 
     def with_trials(self, trials: Any, context: Any = None) -> Posterior:
         """A copy whose default is these trials."""
-        self._refuse_if_pooled("other data")
-        observed = self.observations(trials, context, single=False).map(Tensor.detach).cpu()
-        return self.changed(observed=observed, trials=True)
+        self._refuse("other data", Hierarchy)
+        return self.changed(observed=self._kept(trials, context), trials=True)
+
+    def _kept(self, x: Any, context: Any, single: bool = False) -> Dataset:
+        return self.observations(x, context, single).map(lambda rows: rows.detach().cpu().clone())
 
     def of_one_trial(self) -> Posterior:
         """A copy with no default observation, and without its hierarchy if it has one."""
@@ -175,7 +175,7 @@ class Posterior(nn.Module):
             context: ``(t, ...)``, if training had one.
         """
         single, base = copy.deepcopy(unpooled(self.product, self.prior))
-        observed = self.observations(trials, context, single=False).map(Tensor.detach).cpu()
+        observed = self._kept(trials, context)
         labels, index = read_groups(groups, len(observed))
         prior = read_population(base.cpu(), population, labels)
         joint = Hierarchy(single.cpu(), prior, index)
@@ -212,7 +212,7 @@ class Posterior(nn.Module):
         if x is not None and trials is not None:
             raise ValueError("Both x and trials were given; pass all observations as trials=.")
         if any(value is not None for value in (x, context, trials)):
-            self._refuse_if_pooled("other data")
+            self._refuse("other data", Hierarchy)
         product, many = self.product, trials is not None or (x is None and self.trials)
         observed = self.observations(trials if many else x, context, single and not many)
         self.estimator.reader.warn_if_far(self.mended(observed))
@@ -389,10 +389,8 @@ class Posterior(nn.Module):
 
         Beyond 300 trials it takes fewer draws, and at least 1,000.
         """
-        levels, count = (
-            tables.check_quantiles(quantiles),
-            self._affordable(10_000, x, context, trials),
-        )
+        levels = tables.check_quantiles(quantiles)
+        count = self._affordable(10_000, x, context, trials)
         draws = self.table(count, x, derived=derived, seed=0, trials=trials, context=context)
         draws[self.names] = self.prior.unwrap(torch.tensor(draws[self.names].to_numpy())).numpy()
         return tables.summarised(draws, levels)
@@ -403,8 +401,7 @@ class Posterior(nn.Module):
 
     def times(self, factor: Factor, power: float = 1.0) -> Posterior:
         """This posterior multiplied by ``factor ** power``, as a new one."""
-        self._refuse_if_conditioned("times")
-        self._refuse_if_pooled("times")
+        self._refuse("times", Slice, Hierarchy)
         return self.changed(product=times(self.product, factor, power))
 
     def reweight(self, prior: Any) -> Posterior:
@@ -413,8 +410,7 @@ class Posterior(nn.Module):
         It must lie within the one that the pairs came from. This posterior stays as it is.
         """
         new, product = as_prior(prior, self.device), self.product
-        self._refuse_if_conditioned("reweight")
-        self._refuse_if_pooled("reweight")
+        self._refuse("reweight", Slice, Hierarchy)
         check_parameters(self.estimator, new)
         if not new.named:
             new.names, new.named = self.names, self.prior.named
@@ -441,19 +437,10 @@ class Posterior(nn.Module):
         posterior.record = Record()
         return posterior
 
-    def _refuse_if_conditioned(self, call: str) -> None:
-        if isinstance(self.product, Slice):
-            raise ValueError(
-                f"A conditioned posterior does not support {call}. Call it on the posterior of "
-                "all the parameters."
-            )
-
-    def _refuse_if_pooled(self, asked: str) -> None:
-        if parts_of(self.product, Hierarchy):
-            raise ValueError(
-                f"A hierarchical posterior belongs to its trials, so it does not support {asked}. "
-                "Call hierarchical with other trials or another population, or use of_one_trial()."
-            )
+    def _refuse(self, asked: str, *kinds: type[Slice] | type[Hierarchy]) -> None:
+        for kind in kinds:
+            if parts_of(self.product, kind):
+                raise ValueError(kind.refusal.format(asked))
 
     def truncated_prior(self, quantile: float = 1e-4) -> TruncatedPrior:
         """The prior, cut to the region that holds all but ``quantile`` of this posterior.
@@ -464,7 +451,7 @@ class Posterior(nn.Module):
             raise ValueError(
                 f"quantile is {quantile!r}; expected a number in [0, 1), such as 1e-4."
             )
-        self._refuse_if_conditioned("truncated_prior")
+        self._refuse("truncated_prior", Slice)
         if not self.prior.has_density:
             raise ValueError("truncated_prior needs a prior. Pass prior= to the trainer.")
         frozen = self.changed()

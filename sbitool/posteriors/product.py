@@ -29,6 +29,24 @@ def with_replaced(factor: Factor, old: Factor, new: Factor) -> Factor:
     return copy.deepcopy(factor, {**shared, id(old): new})
 
 
+class Around(Factor):
+    """A factor that is made from others. It has the first one's space, and its cost."""
+
+    @property
+    def inner(self) -> Factor:
+        return next(
+            part for part in self.modules() if part is not self and isinstance(part, Factor)
+        )
+
+    @property
+    def bijection(self) -> Bijection:  # type: ignore[override]
+        return self.inner.bijection
+
+    @property
+    def cost(self) -> float:
+        return self.inner.cost
+
+
 @register
 class Product(Factor):
     """``prod(factor ** power)``, which is built once and never changed.

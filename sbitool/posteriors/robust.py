@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -13,11 +14,10 @@ from .._messages import listed, warn
 from .._random import Stream
 from ..data import Dataset
 from ..estimators import Bound, Estimator, Factor, register
-from ..estimators.outliers import EntryModel, flat
-from ..priors import Bijection
+from ..estimators.outliers import EntryModel, Screened, flat
 from .conditional import Conditional
 from .density import log_integral
-from .product import parts_of
+from .product import Around, parts_of
 
 _COPIES = 32  # they give a spread to within 2%
 
@@ -30,7 +30,7 @@ def in_parts(rows: Tensor, like: Dataset) -> dict[str, Tensor]:
 
 
 @register
-class Robust(Factor):
+class Robust(Around):
     """``mean p(theta | x')`` over copies ``x'`` of the observation whose outliers are drawn anew.
 
     That is the posterior given the other entries alone (Ward et al. 2022). An observation without
@@ -44,39 +44,30 @@ class Robust(Factor):
         self.posterior = posterior
 
     @property
-    def bijection(self) -> Bijection:  # type: ignore[override]
-        return self.posterior.bijection
-
-    @property
-    def cost(self) -> float:
-        return self.posterior.cost
-
-    @property
     def _model(self) -> EntryModel:
         return parts_of(self, EntryModel)[0]
 
+    def _screened(self, observed: Dataset) -> list[Screened]:
+        return list(map(self._model.screen, flat(observed.x)))
+
     def outliers(self, observed: Dataset) -> Tensor:
         """The chance that each entry is not from the model, ``(m, entries)`` on the host."""
-        return torch.stack([self._model.screen(row).chances for row in flat(observed.x)])
+        return torch.stack([one.chances for one in self._screened(observed)])
 
-    def mended(self, observed: Dataset, count: int = 1) -> Dataset:
+    def mended(self, observed: Dataset, count: int = 1, found: Sequence[Screened] = ()) -> Dataset:
         """``count`` copies of each observation, with its outliers drawn anew."""
-        model, copies, stream = self._model, [], Stream(0)
-        for row in flat(observed.x):
-            screened = model.screen(row)
-            drawn = model.replacements(row, screened, count, stream)
+        copies, stream = [], Stream(0)
+        for row, screened in zip(flat(observed.x), found or self._screened(observed), strict=True):
+            drawn = self._model.replacements(row, screened, count, stream)
             copies.append(drawn.where(screened.chances > 0.5, math.nan))
         repeated = observed.map(lambda rows: rows.repeat_interleave(count, 0))
         drawn_parts = in_parts(torch.cat(copies), observed).items()
         x = {k: repeated.x[k].cpu().double().where(new.isnan(), new) for k, new in drawn_parts}
         return replace(repeated, x=x)
 
-    def doubt(self, observed: Dataset) -> str | None:
+    def doubt(self, observed: Dataset, found: Sequence[Screened] = ()) -> str | None:
         """Why the posterior is not to be trusted, if a few outliers do not explain the data."""
-        found, most_scale = (
-            map(self._model.screen, flat(observed.x)),
-            self._model.most_scale.exact(),
-        )
+        found, most_scale = found or self._screened(observed), self._model.most_scale.exact()
         hopeless = [
             row
             for row, (chances, scale) in enumerate(found)
@@ -91,13 +82,14 @@ class Robust(Factor):
         )
 
     def given(self, observed: Dataset) -> Bound:
-        wrong = (self.outliers(observed) > 0.5).any(1)
+        found = self._screened(observed)
+        wrong = torch.stack([(one.chances > 0.5).any() for one in found])
         if not wrong.any():
             return self.posterior.given(observed)
-        if doubt := self.doubt(observed):
+        if doubt := self.doubt(observed, found):
             warn(doubt)
         rows = [(~wrong).nonzero()[:, 0], *wrong.nonzero()]
-        groups = [(self._mixture(observed[row]), row) for row in rows[1:]]
+        groups = [(self._mixture(observed[row], found[row]), row) for row in rows[1:]]
         groups += [(self.posterior.given(observed[rows[0]]), rows[0])] if len(rows[0]) else []
         order = torch.cat([row for _, row in groups]).argsort().to(self.bijection.device)
 
@@ -112,8 +104,8 @@ class Robust(Factor):
 
         return Bound(log_density, groups[0][0].propose and propose)
 
-    def _mixture(self, row: Dataset) -> Bound:
-        copies = Conditional(self.posterior, self.mended(row, _COPIES))
+    def _mixture(self, row: Dataset, screened: Screened) -> Bound:
+        copies = Conditional(self.posterior, self.mended(row, _COPIES, [screened]))
 
         @cache
         def log_masses() -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from ..samplers import importance
 from ..samplers.slicing import on_host
 from .conditioned import Slice
 from .prior_factors import PriorDensity
-from .product import parts_of, times
+from .product import Around, parts_of, times
 
 _TRIALS_PER_CALL = 2048
 _ROWS_PER_CALL = {"cpu": 2**13}  # which stay in the cache
@@ -67,21 +68,13 @@ def summed(likelihood: Factor, trials: Dataset, groups: Tensor) -> Callable[[Ten
     return log_likelihood
 
 
-class Trials(Factor):
+class Trials(Around):
     """``prod(posterior_i / prior) * prior``: the one posterior of all the observations."""
 
     def __init__(self, posterior: Factor, prior: BasePrior) -> None:
         super().__init__()
-        self.prior = PriorDensity(prior, posterior.bijection)
         self.likelihood = likelihood_in(posterior, prior)
-
-    @property
-    def bijection(self) -> Bijection:  # type: ignore[override]
-        return self.likelihood.bijection
-
-    @property
-    def cost(self) -> float:
-        return self.likelihood.cost
+        self.prior = PriorDensity(prior, posterior.bijection)
 
     def given(self, observed: Dataset) -> Bound:
         total = summed(self.likelihood, observed, torch.zeros(len(observed), dtype=torch.long))
@@ -147,6 +140,19 @@ def fit_groups(
     return scores, importance.fit_proposal(scores, shape, stream.numpy, enough=0.3)
 
 
+class Repeated:
+    """Hands one call of ``simulate`` ``sets`` draws of ``source``, each ``size`` times in a row."""
+
+    is_proposal, device = True, "cpu"
+
+    def __init__(self, source: Any, sets: int, size: int, seed: int) -> None:
+        self.names, self.describe = source.names, source.describe
+        self._rows = itertools.cycle(source.sample((sets,), seed=seed).repeat_interleave(size, 0))
+
+    def sample(self, shape: tuple[int], seed: int) -> Tensor:
+        return torch.stack(list(itertools.islice(self._rows, shape[0])))
+
+
 @dataclass(frozen=True)
 class TrialSets:
     """Simulations that training never saw, in sets of ``size`` trials that share one theta.
@@ -169,13 +175,9 @@ class TrialSets:
 
         ``single`` is the posterior of one trial under ``prior``.
         """
-        likelihood, usable, space = (
-            likelihood_in(single, prior),
-            self.rows.usable(),
-            single.bijection,
-        )
+        usable, space = self.rows.usable(), single.bijection
         groups = torch.arange(len(self.rows)) // self.size
-        total = summed(likelihood, self.rows[usable], groups[usable])
+        total = summed(likelihood_in(single, prior), self.rows[usable], groups[usable])
 
         def log_prior(u: Tensor) -> Tensor:
             return self.proposal.log_prob_unbounded(u.cpu()).to(u.device)
