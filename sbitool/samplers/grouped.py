@@ -32,6 +32,7 @@ _FREEDOM = 6  # of the proposals' Student-t tails
 _ACCEPTANCE = 0.3  # below this, steps shrink from fresh draws to a random walk
 _SHARE_OF_ALL = 0.2  # of the top's steps, which move all its columns
 _MOST_NOISE = 7.5  # beyond it, float64 cannot tell the normal's quantiles apart
+_TYPICAL_R_HAT = 1.01  # the worst of hundreds of parameters lies above it by chance
 _THINS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25)  # steps for each draw that is kept
 # Candidates for each mean and sd. A cut normal's lie on a curved ridge, which needs heavy tails.
 _CANDIDATES, _CANDIDATES_FREEDOM = 32, 2
@@ -329,6 +330,7 @@ def run_grouped(
                 progress.advance()
             draws = torch.stack([rows[int((kept + 1) * thin) - 1] for kept in range(steps)])
             found = convergence(draws)
-            if 2 * found["ess"].median() > steps * settings.num_chains and not poor(found).any():
+            enough = 2 * found["ess"].median() > steps * settings.num_chains
+            if enough and found["r_hat"].median() < _TYPICAL_R_HAT and not poor(found).any():
                 break
     return draws[..., : model.size], draws[..., model.size :]
