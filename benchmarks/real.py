@@ -2,7 +2,7 @@
 
 Run ``python -m benchmarks.real FOLDER [PROBLEM...] [--budgets 10000 2000] [--seeds 3]``, where
 FOLDER is the ``posterior_database`` of a clone of github.com/stan-dev/posteriordb. ``--stored``
-trains on pairs of the prior, without rounds, and ``--plot FILE`` draws the first problem.
+trains on pairs of the prior, blind to the observation, and ``--plot FILE`` draws the first problem.
 """
 
 from __future__ import annotations
@@ -26,11 +26,10 @@ def word(shift: float, least: float, most: float) -> str:
 
 def solve(problem: posteriordb.Problem, budget: int, seed: int, stored: bool) -> np.ndarray:
     simulator = sbitool.Simulator(problem.simulate, arrays="numpy", batch_size=2000)
-    options = {"budget": budget, "seed": seed, "rounds": 1 if stored else None}
-    posterior = sbitool.infer(
-        simulator, problem.prior, observed=problem.observed, show_progress_bars=False, **options
-    )
-    return posterior.sample((10_000,), seed=0, show_progress_bars=False).cpu().numpy()
+    options = {"budget": budget, "seed": seed, "observed": None if stored else problem.observed}
+    posterior = sbitool.infer(simulator, problem.prior, show_progress_bars=False, **options)
+    draws = posterior.sample((10_000,), x=problem.observed, seed=0, show_progress_bars=False)
+    return draws.cpu().numpy()
 
 
 def plot(problem: posteriordb.Problem, draws: np.ndarray, path: str) -> None:

@@ -14,6 +14,7 @@ from .._torch_settings import own_settings
 from ..data import Dataset, Layout, Origin
 from ..nets.linear_start import VaryingStart
 from ..nets.losses import density_loss, softened
+from ..nets.ridge import colouring_of
 from ..nets.summaries import Summaries
 from ..priors import BasePrior
 from ..training.rows import Batch
@@ -22,6 +23,10 @@ from .densities import build_density, mixed, with_sizes
 from .factor import register
 from .recentring import Recentring
 from .spec import EstimatorSpec
+
+_AMPLE_ROWS, _AMPLE_PER_FEATURE = 8000, 50
+_NARROW = 0.1  # of the pairs' own width; a network alone is slow to find a thinner direction
+_NEAR_NORMAL = 3.5  # a kurtosis, which is 3 for a normal
 
 
 @register
@@ -55,9 +60,22 @@ class PosteriorEstimator(Estimator):
         if self.circle.size:
             u = self.circle.fit(u, self.reader.plain_features(data, self.device))
         if self.summaries.wanted:
-            self.summaries.fit(u, self.reader.plain_features(data, self.device), self.start)
+            features = self.reader.plain_features(data, self.device)
+            self.summaries.fit(u, features, self.start)
+            if self._start_hinders(u, features):
+                self.summaries.give_way()
+                self.start = VaryingStart(self.dim, len(self.start.slope))
+                self.start.standardise_only(u)
         elif self.spec.z_score_theta != "none":
             self.start.fit(u, u[:, :0], shared=self.spec.z_score_theta == "structured")
+
+    def _start_hinders(self, u: Tensor, features: Tensor) -> bool:
+        """Whether the rows are ample, and the fit is too rough to be worth bending into shape."""
+        if len(u) < max(_AMPLE_ROWS, _AMPLE_PER_FEATURE * features.shape[1]):
+            return False
+        z = self.start.standardise(u, self.start.place(self.summaries(features)))[0]
+        narrowest = torch.linalg.svdvals(self.start.colouring @ colouring_of(u).inverse()).min()
+        return bool(narrowest > _NARROW and (z**4).mean(0).max() > _NEAR_NORMAL)
 
     def _prepare_x(self, data: Dataset) -> Batch:
         plain, *learned = self.reader.prepare(data, self.device)

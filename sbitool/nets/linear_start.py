@@ -48,6 +48,11 @@ class LinearStart(nn.Module):
         self.slope, self.intercept = slope.float().contiguous(), intercept.float()
         self._fit_residuals(residuals[tidy], (u - residuals)[tidy])
 
+    def standardise_only(self, u: Tensor) -> None:
+        """Give each parameter a mean of 0 and an sd of 1, whatever the features."""
+        self.intercept = u.mean(0)
+        self._whiten(u.var(0).diag())
+
     def fit_around(self, u: Tensor, errors: Tensor, centre: Tensor, spread: Tensor) -> None:
         """Take the first ``d`` features as estimates of ``(u - centre) / spread``.
 

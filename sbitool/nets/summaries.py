@@ -90,6 +90,11 @@ class Summaries(nn.Module):
             errors = torch.where(self.improved, second, errors)
         start.fit_around(raw, errors, centre, spread)
 
+    def give_way(self) -> None:
+        """Make every estimate 0."""
+        for name in ("bend", "improved") if self.has_residuals else ("bend",) * self.active:
+            getattr(self, name).zero_()
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
             return x * self.damping if self.damped else x
