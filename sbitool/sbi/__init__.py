@@ -17,7 +17,7 @@ _PATHS = {
         potentials.posterior_based_potential potentials.likelihood_based_potential""",
     neural_nets: """factory estimators net_builders embedding_nets embedding_nets.cnn
         embedding_nets.fully_connected embedding_nets.permutation_invariant""",
-    simulators: "linear_gaussian gaussian_mixture",
+    simulators: "linear_gaussian",
     utils: """analysis_utils metrics pyroutils restriction_estimator sbiutils simulation_utils
         torchutils tracking user_input_checks user_input_checks_utils vector_field_utils""",
 }
@@ -26,5 +26,5 @@ for _module, _paths in _PATHS.items():
     for _path in _paths.split():
         sys.modules[f"{_module.__name__}.{_path}"] = _module
         vars(_module).setdefault(_path.rpartition(".")[2], _module)
-for _path in "sbi_types", "samplers", "samplers.mcmc":
+for _path in "sbi_types", "samplers", "samplers.mcmc", "simulators.gaussian_mixture":
     sys.modules[f"{__name__}.{_path}"] = utils  # mostly for the advice on what is lacking
