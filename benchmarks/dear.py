@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from scipy import special
 
 import sbitool
+from sbitool.samplers.importance import fit_proposal
 
-from .long_problems import exact_draws
 from .posteriordb import distance
 
 # Twelve log-concentrations of a drug in two compartments. The parameters are logs.
@@ -57,6 +58,24 @@ def dose_score(theta: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.where(((theta > low) & (theta < high)).all(1), score, -np.inf)
 
 
+def exact_draws(x: np.ndarray) -> np.ndarray:
+    """By importance sampling with the exact likelihood, on the probits of the uniform prior."""
+    low, high = np.array(list(DOSE.values())).T
+
+    def scores(u: np.ndarray) -> np.ndarray:
+        return dose_score(low + (high - low) * special.ndtr(u[0]), x) - (u**2).sum(2) / 2
+
+    rng = np.random.default_rng(0)
+    u, log_q = fit_proposal(scores, (1, 6000, len(DOSE)), rng, 0.9).proposal.sample(200_000, rng)
+    weights = special.softmax(scores(u) - log_q)[0]
+    return low + (high - low) * special.ndtr(rng.choice(u[0], 10_000, p=weights))
+
+
+def unrelated(theta: np.ndarray, rng: Generator) -> np.ndarray:
+    """It depends on theta as much as ``dose`` does, and in quite another way."""
+    return rng.normal(np.sin(3 * np.asarray(theta)).repeat(2, 1), 0.1)
+
+
 def run(case: str, number: int) -> tuple[Any, np.ndarray]:
     """The posterior, and the observation that it is for."""
     rng = np.random.default_rng(number)
@@ -69,17 +88,19 @@ def run(case: str, number: int) -> tuple[Any, np.ndarray]:
         return infer(budget=200, observed=near, reuse=infer(budget=300, observed=x)), near
     if case == "cheap":
         return infer(budget=100, observed=x, cheap=(partial(dose, coarse=True), 10_000)), x
+    if case == "unrelated":
+        return infer(budget=100, observed=x, cheap=(unrelated, 1000)), x
     return infer(budget=int(case), observed=x), x
 
 
 def main() -> None:
     warnings.simplefilter("ignore", sbitool.SbiWarning)
-    for case in sys.argv[1:] or ["100", "300", "600", "300+300", "reuse", "cheap"]:
+    for case in sys.argv[1:] or ["100", "300", "600", "300+300", "reuse", "cheap", "unrelated"]:
         found = []
         for number in range(len(TRUTHS)):
             posterior, x = run(case, number)
             draws = posterior.sample((4000,), seed=0, show_progress_bars=False).numpy()
-            found.append(distance(draws, exact_draws(partial(dose_score, x=x), TRUTHS[number])))
+            found.append(distance(draws, exact_draws(x)))
         shift, least, most = np.median(found, 0)
         print(
             f"| {case} | {shift:.2f} | {least:.2f} to {most:.2f} |",

@@ -3,60 +3,65 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._tensors import has_float64
 from ..data import Dataset, Layout, groups_of
-from ..nets.ridge import ridge_weights
 from ..priors import BasePrior
 from .base import Estimator
 from .factor import register
 from .inputs import ParameterFeatures
+from .process import affine, fading, kernel, regress, spread, tuned
 from .spec import EstimatorSpec
 
-# Its cost grows as the cube of the rows, and beyond these a learned likelihood catches up.
-MOST_ROWS, MOST_ENTRIES = 1000, 64
-_TUNING_ROWS, _TUNING_STEPS = 200, 40
-_COMPONENTS = 160  # of the kernel; the others count as noise
-_RATIOS = torch.logspace(-6, 2, 33, dtype=torch.float64)  # of the noise's variance to the signal's
-_FREEDOM = 12.0  # tails that forgive a wild entry, at a few percent in width
-
-
-def _kernel(a: Tensor, b: Tensor) -> Tensor:
-    """Matern 5/2, for points in units of the length scales."""
-    squares = a.square().sum(-1, keepdim=True) + b.square().sum(-1) - 2 * a @ b.T
-    r = (5 * squares.clamp(min=1e-12)).sqrt()
-    return (1 + r + r**2 / 3) * (-r).exp()
+_POINTS, _COMPONENTS = 200, 160  # the kernel's inducing points, and its leading eigenvectors there
+_SIGNIFICANT = 9.0  # a chance slope in the noise would pass for information, so it needs 3 sds
+_FREEDOMS = torch.tensor([6.0, 12, 25, 50, 200], dtype=torch.float64)[:, None]
 
 
 @register
 class Emulator(Estimator):
-    """A synthetic likelihood, with a Gaussian process for its mean.
+    """A synthetic likelihood, with a Gaussian process for its mean (Meeds and Welling 2014).
 
     ``x ~ t(m(theta), D(theta) R D(theta))``. The sds ``D`` hold the process's own doubt, and they
     and the correlations ``R`` are those of the errors at rows that were left out. So it errs wide
-    where it has few rows. It has a closed form, and ``spec.hidden_features`` counts its rows.
+    where it has few rows. It has a closed form, and ``spec.hidden_features`` counts its points.
     """
 
     kind = "emulator"
     prior_power = 0
-    takes_proposals = True
+    takes_proposals = _exact = True
     lengths: Tensor
+    shear: Tensor
+    focus: Tensor
+    power: Tensor
     points: Tensor
     basis: Tensor
     weights: Tensor
     doubts: Tensor
     noise: Tensor
     growth: Tensor
+    bends: Tensor
+    limits: Tensor
     whitening: Tensor
+    freedom: Tensor
 
     @classmethod
-    def fitted(cls, data: Dataset, prior: BasePrior) -> Emulator:
+    @torch.no_grad()
+    def fitted(cls, data: Dataset, prior: BasePrior, coarse: Dataset | None = None) -> Emulator:
+        """From usable host rows, the last of which lie where it matters most.
+
+        The ``coarse`` rows of a cheap simulator give a first mean, and ``data`` the difference.
+        """
         data = data[groups_of(data.theta) == torch.arange(len(data))]
-        return cls.from_data(EstimatorSpec(hidden_features=len(data)), data, prior, None).to(
-            prior.device
-        )
+        both = data if coarse is None else Dataset.join([coarse, data])
+        spec = EstimatorSpec(hidden_features=min(len(both), _POINTS))
+        emulator = cls.from_data(spec, both, prior, None)
+        emulator._fit(both, len(both) - len(data))
+        return emulator.float().to(prior.device)
 
     @classmethod
     def check(cls, spec: EstimatorSpec) -> None:
@@ -70,71 +75,115 @@ class Emulator(Estimator):
 
     def build(self) -> None:
         self.features = ParameterFeatures(self.bijection)
-        rows, size = self.spec.hidden_features or 1, self.reader.size
+        rows, size, dim = self.spec.hidden_features or 1, self.reader.size, self.dim
         kept = min(rows, _COMPONENTS)
-        shapes = {
-            "lengths": (self.dim,),
-            "points": (rows, self.dim),
-            "basis": (rows, kept),
-            "weights": (kept + 1, size),
-            "doubts": (kept, size),
-            "noise": (size,),
-            "growth": (self.dim + 1, size),
-            "whitening": (size, size),
+        buffers = {
+            "lengths": torch.zeros(dim),
+            "points": torch.zeros(rows, dim),
+            "basis": torch.zeros(rows, kept),
+            "weights": torch.zeros(kept + 1, size),
+            "doubts": torch.zeros(kept, size),
+            "noise": torch.zeros(size),
+            "growth": torch.zeros(dim + 1, size),
+            "whitening": torch.zeros(size, size),
         }
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape))
+        for name, value in (buffers | self._optional()).items():
+            self.register_buffer(name, value)
 
-    def fit_start(self, u: Tensor, data: Dataset) -> None:
+    def _optional(self) -> dict[str, Tensor]:
+        """What a file may lack, with the values that it then means."""
+        return {
+            "shear": torch.zeros(self.dim, self.dim),
+            "focus": torch.zeros(self.dim + 1, self.dim),
+            "power": torch.ones(1),
+            "bends": torch.zeros(self.dim + 1, self.reader.size),
+            "limits": torch.tensor([[-30.0], [30.0]]).repeat(1, self.reader.size),
+            "freedom": torch.tensor([12.0]),
+        }
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        self._exact = prefix + "shear" in state  # an older file keeps its own rounding
+        for name, value in self._optional().items():
+            state.setdefault(prefix + name, value)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _fit(self, data: Dataset, coarse: int) -> None:
+        u = self.unbounded(data.theta)[0]
         self.features.fit(u, self.bijection)
         # A count that is nearly always 0 would otherwise seem to have no noise.
         data = replace(data, x={name: _dequantised(part) for name, part in data.x.items()})
         inputs, y = self.features(u, self.bijection).double(), self.summarise(data).double()
-        mean = y.mean(0)
-        lengths = _length_scales(inputs[-_TUNING_ROWS:], (y - mean)[-_TUNING_ROWS:])
-        points = inputs / lengths
-        energies, axes = torch.linalg.eigh(_kernel(points, points))
-        energies, axes = energies[-_COMPONENTS:].clamp(min=1e-5), axes[:, -_COMPONENTS:]
-        # Each entry takes the ratio of noise to signal that predicts left-out rows best.
-        scores, shrunk = axes.T @ (y - mean), energies / (energies + _RATIOS[:, None])
-        slack = (1 - shrunk @ axes.square().T).clamp(min=1e-6)[..., None]
-        errors = (y - mean - axes @ (shrunk[..., None] * scores)) / slack
-        losses = (errors.square() * slack).mean(1).clamp(min=1e-12).log() - slack.log().mean(1)
-        best, entries = losses.argmin(0), torch.arange(y.shape[1])
-        errors = (errors * slack.sqrt())[best, :, entries].T
-        growth = _variance_fit(inputs, errors)
-        errors = errors * (-_affine(inputs, growth) / 2).exp()
-        correlation = errors.T @ errors / len(y)
-        share = len(mean) / (len(y) + len(mean))
-        correlation = correlation.lerp(correlation.diag().diag(), share) + 1e-6 * torch.eye(
-            len(mean)
-        )
-        # Estimating the covariance and the scales from these same rows makes errors look smaller.
-        caution = 1 + (len(mean) + 3 * self.dim) / len(y)
-        fitted = {
-            "lengths": lengths,
-            "points": points,
-            "basis": axes / energies.sqrt(),
-            "weights": torch.cat([shrunk[best].T * scores / energies.sqrt()[:, None], mean[None]]),
-            "doubts": 1 - shrunk[best].T,
-            "noise": _RATIOS[best],
-            "growth": growth,
-            "whitening": torch.linalg.cholesky(caution * correlation).inverse().T,
-        }
-        for name, value in fitted.items():
-            setattr(self, name, value.float().contiguous())
+        centre, own = y[-len(y) // 3 :].mean(0), slice(coarse, None)
+        for name, value in tuned(inputs[own], y[own] - centre).items():
+            setattr(self, name, value)
+        places = self._placed(inputs)
+        points = spread(places[own], _POINTS)
+        self.points = torch.cat([spread(places[:coarse], len(self.points) - len(points)), points])
+        energies, axes = torch.linalg.eigh(kernel(self.points, self.points))
+        basis = (axes / energies.clamp(min=1e-6).sqrt())[:, -_COMPONENTS:]
+        trust = fading(inputs, self.focus, self.power).rsqrt()
+        features, errors = kernel(places, self.points) @ basis * trust, (y - centre) * trust
+        total = features.new_zeros(self.doubts.shape)
+        for rows in [slice(coarse), own] if coarse else [own]:
+            axes = torch.linalg.eigh(features[rows].T @ features[rows])[1]
+            weights, variances, self.noise = regress(features[rows] @ axes, errors[rows])
+            total, errors = total + axes @ weights, errors - features @ axes @ weights
+        self.basis, self.doubts = basis @ axes, variances * self.noise
+        self.weights = torch.cat([axes.T @ total, centre[None]])
+        slack = (1 - (features[own] @ axes).square() @ variances).clamp(min=1e-6)
+        means = y[own] - errors[own] / slack / trust[own]  # as each row's would be without it
+        self._fit_noise(inputs[own], means, errors[own] / slack.sqrt(), trust[own] ** 2)
+
+    def _fit_noise(self, inputs: Tensor, means: Tensor, errors: Tensor, counts: Tensor) -> None:
+        """From each row's ``errors (n, k)``, of which it ``counts (n, 1)`` for so much."""
+        size, counts = errors.shape[1], counts / counts.sum()
+        shared = torch.cat([inputs, inputs**2], 1).expand(size, -1, -1)
+        slopes, level = _log_variance(torch.cat([shared, means.T[..., None]], 2), errors.T, counts)
+        self.growth, self.bends = torch.cat([slopes[: self.dim], level]), slopes[self.dim :]
+        log_variance = self._log_variance(inputs, means)
+        self.limits = torch.stack(log_variance.aminmax(dim=0))
+        z, rows = errors * (-log_variance / 2).exp(), 1 / counts.square().sum()
+        # Correlations shrink by their sampling variance (Schäfer and Strimmer 2005).
+        moments, apart = z.T @ (z * counts), 1 - torch.eye(size)
+        unsure = (((z**2).T @ (z**2 * counts) - moments**2) * apart).sum() / rows
+        share = (unsure / (moments * apart).square().sum()).nan_to_num(1.0)
+        share = share.clamp(size / (rows + size) / 4, rows.new_ones(()))
+        moments = moments * (1 - share * apart) + 1e-6 * torch.eye(size)
+        whitening = torch.linalg.cholesky(moments).inverse().T
+        distances, half = (z @ whitening).square().sum(1), (_FREEDOMS + size) / 2
+        fits = half.lgamma() - (_FREEDOMS / 2).lgamma() - size / 2 * (_FREEDOMS - 2).log()
+        self.freedom = _FREEDOMS[
+            (fits - half * (distances / (_FREEDOMS - 2)).log1p() @ counts).argmax()
+        ]
+        # Whatever was estimated from these same rows makes their errors look smaller.
+        caution = 1 + 2 * ((1 - share) * size + self.dim + 3) / rows
+        self.whitening = whitening / caution.sqrt()
+
+    def _placed(self, inputs: Tensor) -> Tensor:
+        return (inputs + inputs @ self.shear) / self.lengths
+
+    def _log_variance(self, inputs: Tensor, means: Tensor) -> Tensor:
+        bent = inputs.square() @ self.bends[:-1] + means * self.bends[-1]
+        return (affine(inputs, self.growth) + bent).clamp(*self.limits)
 
     def log_density(self, u: Tensor, encoded: Tensor) -> Tensor:
-        inputs = self.features(u, self.bijection)
-        basis = _kernel(inputs / self.lengths, self.points) @ self.basis
-        squares = basis.square()
-        unexplained = (1 - squares.sum(-1, keepdim=True)).relu()
-        log_variance = ((squares @ self.doubts + unexplained) / self.noise).log1p()
-        log_variance = log_variance + _affine(inputs, self.growth).clamp(-30, 30)
-        z = (encoded[:, None] - _affine(basis, self.weights)) * (-log_variance / 2).exp()
+        blocks = self.features(u, self.bijection).split(max(1, 512 // len(u)), 1)
+        return torch.cat([self._log_density(block, encoded) for block in blocks], 1)
+
+    def _log_density(self, inputs: Tensor, encoded: Tensor) -> Tensor:
+        # The basis cancels large terms. In float32 their rounding adds to the doubt.
+        exact = torch.float64 if self._exact and has_float64(inputs.device) else torch.float32
+        places = self._placed(inputs).to(exact)
+        basis = kernel(places, self.points.to(places)) @ self.basis.to(places)
+        unexplained = (1 - basis.square().sum(-1, keepdim=True)).relu().float()
+        means = affine(basis := basis.float(), self.weights)
+        doubt = (basis.square() @ self.doubts + unexplained) / self.noise
+        log_variance = (doubt + fading(inputs, self.focus, self.power)).log()
+        log_variance = log_variance + self._log_variance(inputs, means)
+        z = (encoded[:, None] - means) * (-log_variance / 2).exp()
         distance = (z @ self.whitening).square().sum(-1)
-        power = (_FREEDOM + z.shape[-1]) / 2
-        return -power * (distance / _FREEDOM).log1p() - log_variance.sum(-1) / 2
+        power = (self.freedom + z.shape[-1]) / 2
+        return -power * (distance / self.freedom).log1p() - log_variance.sum(-1) / 2
 
 
 def _dequantised(rows: Tensor) -> Tensor:
@@ -142,33 +191,23 @@ def _dequantised(rows: Tensor) -> Tensor:
     return rows.double() + whole * (torch.rand(rows.shape) - 0.5)
 
 
-def _affine(inputs: Tensor, weights: Tensor) -> Tensor:
-    return inputs @ weights[:-1] + weights[-1]
+def _log_variance(features: Tensor, errors: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Slopes ``(f, k)`` and levels ``(1, k)`` for ``features (k, n, f)`` and ``errors (k, n)``.
 
-
-def _variance_fit(inputs: Tensor, errors: Tensor) -> Tensor:
-    """Weights for the log of each entry's variance, by Fisher scoring with ridge steps."""
-    squares = errors.square() + 1e-10
-    log_variance = squares.mean(0).log().expand_as(squares)
-    for _ in range(3):
-        target = log_variance + (squares / log_variance.exp() - 1).clamp(max=6)
-        weights = ridge_weights(inputs, target)[0].double()
-        log_variance = _affine(inputs, weights)
-    return weights
-
-
-@torch.enable_grad()
-def _length_scales(inputs: Tensor, y: Tensor) -> Tensor:
-    """Those of the greatest marginal likelihood, with one ratio of noise to signal for all."""
-    logs = torch.cat([inputs.new_full((inputs.shape[1],), 1.5), inputs.new_full((1,), -4.0)])
-    steps, previous = torch.full_like(logs, 0.3), torch.zeros_like(logs)
-    for _ in range(_TUNING_STEPS):
-        logs = logs.detach().requires_grad_()
-        points = inputs / logs[:-1].exp()
-        root = torch.linalg.cholesky(_kernel(points, points) + logs[-1].exp() * torch.eye(len(y)))
-        fit = torch.linalg.solve_triangular(root, y, upper=False).square().sum(0)
-        loss = len(y) / 2 * (fit + 1e-9).log().mean() + root.diagonal().log().sum()
-        direction = torch.autograd.grad(loss, logs)[0].sign()
-        steps = steps * torch.where(direction * previous < 0, 0.5, 1.1)
-        logs, previous = (logs - steps * direction).clamp(-11, 4), direction
-    return logs[:-1].detach().exp()
+    It is Fisher scoring, and each of the first steps lets in one feature that the errors demand.
+    """
+    centre = counts.T @ features
+    features, squares = features - centre, errors[..., None].square() + 1e-10
+    slopes, level = torch.zeros_like(centre), (counts.T @ squares).log()
+    chosen = torch.zeros_like(centre, dtype=torch.bool)
+    for step in range(8):
+        excess = (squares / (level + features @ slopes.mT).exp() - 1).clamp(max=8)
+        scores = (excess * counts).mT @ features
+        noise = (counts.T @ excess**2).clamp(min=1.5) * (counts.T**2 @ features**2)
+        evidence = scores**2 / (noise + 1e-12) * ~chosen
+        chosen |= (evidence >= evidence.amax(2, keepdim=True).clamp(min=_SIGNIFICANT)) & (step < 5)
+        used = features * chosen
+        information = used.mT @ (used * counts) + 1e-6 * torch.eye(used.shape[2])
+        slopes = slopes + torch.linalg.solve(information, scores * chosen, left=False)
+        level = level + counts.T @ excess
+    return slopes[:, 0].T, (level - centre @ slopes.mT)[:, 0].T

@@ -1,58 +1,110 @@
-"""After the last round: a learned likelihood corrects the flow, as far as held-out pairs favour it.
+"""Likelihoods correct the flow, as far as held-out pairs favour them.
 
-Near one observation the likelihood is often the simpler function, and the two networks err apart.
-The result is their geometric pool (``posteriors.proposals.pooled``).
+Near one observation the likelihood is often the simpler function, and the two err apart. It is a
+network after the last round and, while simulations are scarce, an emulator after each. The result
+is their geometric pool (``posteriors.proposals.pooled``).
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from .._messages import quietly
-from .._random import Stream
-from ..data import Dataset
+from .._messages import quietly, say
+from .._random import Stream, seeded
+from ..data import Dataset, row_hashes
 from ..estimators import Factor
+from ..estimators.emulator import Emulator
 from ..posteriors import Posterior
+from ..posteriors.adapted import adapted
 from ..posteriors.direct import effective_size
-from ..posteriors.product import parts_of
+from ..posteriors.product import Product, parts_of
 from ..posteriors.proposals import Capped, pooled
+from .finishing import relearned
 from .job import Job
 
-_MOST_ENTRIES = 64  # at 100, the likelihood took many times longer than all the rounds
+MOST_ENTRIES = 64  # at 100, the likelihood took many times longer than all the rounds
+_EMULATOR, _NETWORK = "an emulator", "a learned likelihood"
 _ENSEMBLE = 2
 _SHARES = (0.25, 0.5, 0.75, 1.0)
 _PAIRS, _RIVALS = 600, 255
 _LEAST_GAIN = 0.005  # nats
+# In nats over all held-out pairs. A few dozen of them cannot choose, and should leave it the say.
+_EMULATOR_LEAD = 8.0
 _TRIAL_DRAWS, _LEAST_EFFECTIVE = 8192, 40
 
 
-def blended(job: Job, posterior: Posterior, data: Dataset, seed: int) -> tuple[Posterior, float]:
-    """The flow that ``seed`` trained on ``data``, corrected; and the likelihood's share."""
-    held_out, entries = posterior.record.held_out, sum(part[0].numel() for part in data.x.values())
-    if job.estimator is not None or job.method != "npe" or not held_out or entries > _MOST_ENTRIES:
-        return posterior, 0.0
-    # The same seed holds out the same rows.
-    options = {"seed": seed, **job.training, "checkpoint": None, "callbacks": ()}
-    with quietly():
-        likelihood = job.trainer(_ENSEMBLE, "nle").append(data).train(**options)
-    stream = Stream(seed)
-    with quietly(), torch.no_grad():
-        for share in good_shares(posterior, likelihood, held_out[:_PAIRS], stream):
-            pool = posterior.changed(product=pooled(posterior.product, likelihood, share))
-            # Where the two disagree altogether, the wider flow is the safer answer.
-            log_weights = pool.given().weighted_draws(_TRIAL_DRAWS, stream)[1]
-            if effective_size(log_weights) >= _LEAST_EFFECTIVE:
-                return pool, share
-    return posterior, 0.0
+def blended(job: Job, flow: Posterior, data: Dataset, seed: int, last: bool) -> Posterior:
+    """The ``flow`` that ``seed`` trained on ``data``, corrected."""
+    held_out, stream = flow.record.held_out, Stream(seed)
+    entries = sum(part[0].numel() for part in data.x.values())
+    if not job.is_ours or not held_out or entries > MOST_ENTRIES:
+        return flow
+    if job.is_too_early and not last:
+        return _pool(flow, [_emulator(job, flow, seed)], 1.0)
+    tried: dict[str, Factor] = {}
+    if job.emulating:
+        tried[_EMULATOR] = _emulator(job, flow, seed, without=held_out)
+    if last and not job.is_too_early:
+        # The same seed holds out the same rows.
+        options = {**job.options(seed, data), "checkpoint": None, "callbacks": ()}
+        with quietly():
+            trainer = job.trainer(_ENSEMBLE, "nle").append(data)
+            tried[_NETWORK] = network = trainer.train(**options)
+    for share, names in _ranked(flow, tried, held_out[:_PAIRS], stream):
+        # Where a network disagrees with the flow altogether, the wider flow is the safer answer.
+        if _EMULATOR not in names and not _overlaps(_pool(flow, [network], share), stream):
+            continue
+        # The held-out rows have had their say, and now teach too.
+        if _EMULATOR in names:
+            tried[_EMULATOR] = _emulator(job, flow, seed)
+        if _NETWORK in names and job.scarce:
+            tried[_NETWORK] = relearned(job, network, trainer.summary, data, seed)
+        if last and job.show_progress_bars:
+            who = " with ".join(names).capitalize()
+            say(f"{who} corrects the flow; held-out pairs set its share to {share:.0%}.")
+        return _pool(flow, [tried[name] for name in names], share)
+    return flow
+
+
+def _emulator(job: Job, flow: Posterior, seed: int, without: Dataset | None = None) -> Emulator:
+    """From all rounds: unlike the flow, it is not hindered by rows that lie far away."""
+    data = Dataset.join(job.all_rounds)
+    data = data[data.usable()]
+    if without is not None:
+        hashes = (torch.from_numpy(row_hashes(one.theta)).long() for one in (data, without))
+        data = data[~torch.isin(*hashes)]
+    with quietly(), seeded(seed):
+        return Emulator.fitted(data, flow.prior, job.guide and job.guide.rows)
+
+
+def _pool(flow: Posterior, likelihoods: list[Factor], share: float) -> Posterior:
+    """Two ``likelihoods`` have half of the ``share`` each."""
+    both = Product(likelihoods, [0.5, 0.5]) if likelihoods[1:] else likelihoods[0]
+    product = pooled(flow.product, both, share)
+    return flow.changed(product=adapted(product) if parts_of(both, Emulator) else product)
+
+
+@torch.no_grad()
+def _overlaps(pool: Posterior, stream: Stream) -> bool:
+    log_weights = pool.given().weighted_draws(_TRIAL_DRAWS, stream)[1]
+    return bool(effective_size(log_weights) >= _LEAST_EFFECTIVE)
 
 
 def good_shares(
     posterior: Posterior, likelihood: Factor, held_out: Dataset, stream: Stream
-) -> Iterator[float]:
-    """The shares that predict held-out theta better than the flow alone, the best first.
+) -> list[float]:
+    return [share for share, _ in _ranked(posterior, {_NETWORK: likelihood}, held_out, stream)]
+
+
+@torch.no_grad()
+def _ranked(
+    posterior: Posterior, tried: dict[str, Factor], held_out: Dataset, stream: Stream
+) -> list[tuple[float, tuple[str, ...]]]:
+    """The shares and likelihoods that predict held-out theta better than the flow, best first.
 
     Each true theta competes with the flow's own draws for its x. That needs no normaliser, and a
     likelihood that is wrong where the flow has mass loses for it.
@@ -60,14 +112,18 @@ def good_shares(
     flow, proposals = parts_of(posterior, Capped)[0].factors
     truths = flow.unbounded(held_out.theta, stream)[0][:, None]
     u = torch.cat([truths, flow.given(held_out).propose(_RIVALS, stream)[0]], 1)
-    # Held-out theta follow the proposals, so the likelihood is judged with those as its prior.
-    whole = parts_of(pooled(posterior.product, likelihood, 1.0), Capped)[0]
-    ratios = whole.lead_and_weight(held_out)[1](u, None) - proposals.log_density(u)
-    ratios = ratios.nan_to_num(-1e9, -1e9, -1e9)
+    ratios: dict[tuple[str, ...], Tensor] = {}
+    for name, likelihood in tried.items():
+        # Held-out theta follow the proposals, so the likelihood is judged with those as its prior.
+        whole = parts_of(pooled(posterior.product, likelihood, 1.0), Capped)[0]
+        ratio = whole.lead_and_weight(held_out)[1](u, None) - proposals.log_density(u)
+        ratios[(name,)] = ratio.nan_to_num(-1e9, -1e9, -1e9)
+    ratios[tuple(tried)] = torch.stack(list(ratios.values())).mean(0)
 
-    def gain(share: float) -> float:
-        gains = (share * ratios).log_softmax(1)[:, 0] + math.log(1 + _RIVALS)
-        return float(gains.clamp(min=-10).mean())  # so that one wild pair does not decide
+    def gain(share: float, names: tuple[str, ...]) -> float:
+        gains = (share * ratios[names]).log_softmax(1)[:, 0] + math.log(1 + _RIVALS)
+        lead = _EMULATOR_LEAD * share / len(held_out) if _EMULATOR in names else 0.0
+        return float(gains.clamp(min=-10).mean()) + lead  # so that one wild pair does not decide
 
-    ranked = sorted(((gain(share), share) for share in _SHARES), reverse=True)
-    return (share for gained, share in ranked if gained > _LEAST_GAIN)
+    ranked = sorted(((gain(*one), one) for one in itertools.product(_SHARES, ratios)), reverse=True)
+    return [one for gained, one in ranked if gained > _LEAST_GAIN]

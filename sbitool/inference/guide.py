@@ -19,11 +19,15 @@ _MOST_PAIRS = 200
 
 @dataclass(frozen=True)
 class Guide:
-    """``broad`` serves the whole prior. ``start`` and ``proposal`` are those of its last round."""
+    """``broad`` serves the whole prior. ``start`` and ``proposal`` are those of its last round.
+
+    ``rows`` are some of its usable simulations, for the emulator.
+    """
 
     broad: Posterior
     start: Estimator
     proposal: Mixture | None
+    rows: Dataset
 
     @torch.no_grad()
     def helps(self, dear: Dataset) -> bool:

@@ -11,6 +11,7 @@ from .._parts import as_given, label
 from .._tensors import as_theta
 from ..data import LEAST_ROWS, Dataset, Layout
 from ..estimators import posterior_nn
+from ..estimators.process import spread
 from ..posteriors import Posterior
 from ..posteriors.mixture import Mixture
 from ..priors import BasePrior
@@ -19,6 +20,8 @@ from .guide import Guide
 from .job import Job
 from .round_folder import recorded_proposal
 from .rounds import default_rounds, run_rounds
+
+_COARSE_ROWS = 4000  # twenty for each of the emulator's points
 
 
 def earlier_rounds(job: Job, reuse: Any) -> list[tuple[Dataset, Mixture]]:
@@ -111,7 +114,10 @@ def learn_guide(job: Job, budget: int, observed: Any, seed: int, loud: bool) -> 
     with quietly():
         if observed is None or default_rounds(budget) == 1:
             broad = job.learn(job.simulate(job.prior, budget, seed, None), 3, seed)
-            return Guide(broad, broad.estimator, None)
-        focused = run_rounds(job, observed, budget, None, seed, None)
-        broad = job.learn(job.rounds[0], 1, seed)
-    return Guide(broad, focused.estimator, focused.record.proposals[-1][1])
+            start, proposal = broad.estimator, None
+        else:
+            focused = run_rounds(job, observed, budget, None, seed, None)
+            start, proposal = focused.estimator, focused.record.proposals[-1][1]
+            broad = job.learn(job.rounds[0], 1, seed)
+    rows = Dataset.join(job.rounds)
+    return Guide(broad, start, proposal, rows[spread(rows.usable().nonzero()[:, 0], _COARSE_ROWS)])

@@ -23,17 +23,21 @@ from ..estimators.reader import Reader, check_single
 from ..files.tensor_file import checksum
 from ..posteriors import Posterior
 from ..posteriors.mixture import Mixture
+from ..posteriors.proposals import after_rounds
 from ..priors import as_prior
 from ..simulation import Store
 from ..training.placement import Placement
 from . import head_start, screening
 from . import trials as trial_rounds
+from .blending import MOST_ENTRIES, blended
+from .finishing import finished
 from .job import Folder, Job
 from .round_folder import RoundFolder, is_store, stores_in
-from .rounds import default_rounds, emulates, run_rounds
+from .rounds import first_size, run_rounds
 
 # An ensemble of three pays while simulations are scarce.
 _ENSEMBLE, _AMPLE_BUDGET = 3, 50_000
+_SCARCE_ROWS = 1000  # beyond these, a learned likelihood catches up with the emulator
 
 
 class _LeftOut(str):
@@ -146,6 +150,9 @@ def infer(
     seed = draw_seed() if seed is None and not resuming else seed
     job.earlier = [] if reuse is None else head_start.earlier_rounds(job, reuse)
     coarse = None if cheap is None else head_start.cheap_job(job, cheap)
+    reused = sum(len(data) for data, _ in job.earlier)
+    job.scarce = job.is_ours and trials is None and max(budget, reused) <= _SCARCE_ROWS
+    job.emulating = job.scarce and 0 < _entries(observed) <= MOST_ENTRIES
     wanted = observed is not None or trials is not None or job.earlier or coarse
     layout = _probe(job, seed) if wanted and seed is not None and not resuming else None
     if layout and job.earlier:
@@ -188,7 +195,7 @@ def _run(
         held = Store(store)
     in_rounds = observed is not None and rounds != 1
     if in_rounds and rounds is None and not job.earlier and not (store and stores_in(store)):
-        many = default_rounds(budget, emulates(job, observed, budget)) > 1
+        many = first_size(job, budget) < budget
         in_rounds = many and (held is None or budget > len(held.status))
     if in_rounds and store is not None:
         plan = {"seed": seed, "budget": budget, "rounds": rounds, "method": job.method}
@@ -213,11 +220,15 @@ def _run_once(job: Job, observed: Any, budget: int, seed: int, store: Folder | N
     job.consult_guide()
     rounds = [data for data, mixture in job.earlier if not len(mixture.weights)] + job.rounds
     ensemble = _ENSEMBLE if budget <= _AMPLE_BUDGET else 1
-    posterior = job.posterior = job.learn(Dataset.join(rounds), ensemble, seed)
+    data = Dataset.join(rounds)
+    posterior = job.posterior = job.learn(data, ensemble, seed)
     posterior.record.proposals = [*job.earlier, (job.rounds[0], blank)]
     if observed is not None:
         posterior.set_default_x(observed, context=as_given(job.contexts)).given()
-    return posterior
+    if job.emulating:
+        flow = posterior.changed(product=after_rounds(posterior.product, posterior.prior, blank))
+        posterior = blended(job, flow, data, seed, last=True)
+    return finished(job, posterior, data, seed) if job.scarce else posterior
 
 
 def _check_rounds(rounds: int, budget: int, observed: Any) -> int:
@@ -244,6 +255,11 @@ def _contexts(context: Any, single: bool) -> dict[str, Tensor]:
     if parts:
         Dataset.of(None, {}, parts, Layout({}, dict.fromkeys(parts, Field())))  # of equal lengths
     return parts
+
+
+def _entries(observed: Any) -> int:
+    parts = named(observed, "observed").items()
+    return sum(as_tensor(part, label("observed", name)).numel() for name, part in parts)
 
 
 def _fingerprint(observed: Any) -> str:

@@ -13,7 +13,8 @@ from .._messages import say
 from .._parts import as_given
 from .._random import Stream, seeded
 from ..data import Dataset, Layout
-from ..estimators import Estimator, EstimatorSpec, posterior_nn
+from ..diagnostics.findings import ENOUGH_PAIRS
+from ..estimators import EstimatorSpec, posterior_nn
 from ..estimators.base import method_named
 from ..estimators.choosing import Focus
 from ..estimators.reader import Reader
@@ -29,6 +30,7 @@ from .trainer import Trainer
 
 Folder = str | os.PathLike[str]
 _MOST_FAILURE_ROWS = 20_000
+_LEAST_FLOW_ROWS = 150  # from fewer, a flow learns little beyond its closed-form start
 
 
 @dataclass
@@ -36,7 +38,8 @@ class Job:
     """``rounds`` has each round's simulations on the host, and ``posterior`` the latest result.
 
     ``contexts`` has the rows of each part of the context, of which each simulation takes one.
-    ``earlier`` has rounds to reuse, with their proposals. Training begins at ``start``, if any.
+    ``earlier`` has rounds to reuse, with their proposals. Where simulations are ``scarce``, every
+    row trains in the end, and an observation of few entries makes the job ``emulating``.
     """
 
     simulator: Any
@@ -53,11 +56,18 @@ class Job:
     posterior: Posterior | None = None
     earlier: list[tuple[Dataset, Mixture]] = field(default_factory=list)
     guide: Guide | None = None
-    start: Estimator | None = None
+    scarce: bool = False
+    emulating: bool = False
 
     @property
-    def simulations(self) -> Dataset | None:
-        return Dataset.join(self.rounds) if self.rounds else None
+    def is_ours(self) -> bool:
+        """Whether the user has left the estimator and the method to us."""
+        return self.estimator is None and self.method == "npe"
+
+    @property
+    def is_too_early(self) -> bool:
+        """Whether the rows are still so few that the emulator steers alone."""
+        return self.emulating and sum(map(len, self.all_rounds)) < _LEAST_FLOW_ROWS
 
     @property
     def all_rounds(self) -> list[Dataset]:
@@ -115,9 +125,16 @@ class Job:
         if self.robust and isinstance(estimator, str | EstimatorSpec):
             spec = posterior_nn(estimator) if isinstance(estimator, str) else estimator
             estimator = replace(spec, robust=True)
-        estimator = self.start if self.start is not None and method is None else estimator
+        estimator = self.guide.start if self.guide and method is None else estimator
         show = self.show_progress_bars
         return Trainer(self.prior, estimator, self.placement, show, method=method or self.method)
+
+    def options(self, seed: int, data: Dataset) -> dict[str, Any]:
+        """The arguments of ``train``."""
+        # Scarce rows all train in the end, so more of them can be held out first; but too few
+        # for a check to rely on, so that it cross-validates.
+        share = min(0.2, (ENOUGH_PAIRS - 1) / len(data)) if self.scarce else None
+        return {"seed": seed, "validation_fraction": share, **self.training}
 
     def learn(
         self, data: Dataset, ensemble: int, seed: int, focus: Focus | None = None, **overrides: Any
@@ -125,7 +142,7 @@ class Job:
         """Train by the plain loss, as if theta came from the prior, and correct for failures."""
         trainer = self.trainer(ensemble).append(data)
         trainer.focus = focus
-        trainer.train(**{"seed": seed, **self.training, **overrides})
+        trainer.train(**self.options(seed, data) | overrides)
         posterior, worked = trainer.build_posterior(), data.usable()
         if worked.all():
             return posterior
@@ -141,8 +158,8 @@ class Job:
         """Follow the cheap simulator if the first dear round bears it out; give its proposal."""
         if self.guide is None:
             return None
-        helps = self.guide.helps(self.rounds[0])
-        self.start = self.guide.start if helps else None
+        helps = self.guide.helps(Dataset.join(self.rounds))
+        self.guide = self.guide if helps else None
         if self.show_progress_bars:
             say(
                 "The cheap simulator helped: it predicts the dear one's pairs, so it steers and "
@@ -150,12 +167,13 @@ class Job:
                 if helps
                 else "The cheap simulator did not help: it does not predict the dear one's pairs."
             )
-        return self.guide.proposal if helps else None
+        return self.guide and self.guide.proposal
 
     def attach_to(self, error: BaseException) -> None:
         """Put what has been done so far on ``error``, and say so in its message."""
-        if (data := self.simulations) is None:
+        if not self.rounds:
             return
+        data = Dataset.join(self.rounds)
         vars(error).update(simulations=data.pair, posterior=self.posterior)
         kept = f"the {len(data)} pairs so far in error.simulations"
         if self.posterior is not None:

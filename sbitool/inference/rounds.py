@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,42 +12,39 @@ import torch
 from torch import Tensor
 
 from .._messages import SbiWarning, listed, quietly, say, warn
-from .._parts import as_given, named
+from .._parts import as_given
 from .._random import Stream
-from .._tensors import as_tensor
 from ..data import Dataset
 from ..data.dataset import LEAST_ROWS
 from ..diagnostics.observation import judge_observation
-from ..estimators import emulator
 from ..estimators.choosing import Focus
 from ..estimators.encoder import ConstantEntryWarning
 from ..posteriors import Posterior
+from ..posteriors.direct import resample
 from ..posteriors.mixture import Mixture
 from ..posteriors.proposals import after_rounds
 from . import zoom
 from .blending import blended
-from .emulating import emulated
+from .finishing import finished
 from .job import Job
 from .linear_series import linearised
 from .round_folder import RoundFolder
 
 _FINAL_ENSEMBLE = 4
-_DRAWS = 3000
-_EMULATOR_ROWS = 20  # a round of these already steers
-_CORRECTS = "corrects the flow; held-out pairs set its share to"
+_DRAWS, _EMULATOR_DRAWS = 3000, 800
+_EMULATOR_ROWS = 20  # a first round of these already steers
 _WILD = 30.0  # times the distance from the observation within which a tenth of the rows lie
 
 
 @dataclass
 class Round:
-    """A finished round, whose rows are in ``Job.rounds``. ``notes`` are plain JSON.
+    """A finished round, after which ``total`` rows have been run. ``notes`` are plain JSON.
 
     They hold the ``history`` of its training, the ``moments`` of its posterior, and the size
-    that it asks of the ``next`` round, whose proposal is the mixture ``onward``.
+    that it asks of the ``next`` round.
     """
 
-    proposal: zoom.Proposal
-    onward: Mixture
+    total: int
     notes: dict[str, Any]
 
     @property
@@ -54,40 +52,42 @@ class Round:
         return torch.tensor(self.notes["moments"])
 
 
-def default_rounds(budget: int, emulating: bool = False) -> int:
+def default_rounds(budget: int) -> int:
     """More rounds zoom further, but each needs enough rows to steer the next."""
-    usual = 1 if budget < 200 else min(round(budget**0.4 / 4), 12)
-    return max(usual, min(budget // _EMULATOR_ROWS, 5)) if emulating else usual
+    return 1 if budget < 200 else min(round(budget**0.4 / 4), 12)
 
 
-def emulates(job: Job, observed: Any, budget: int) -> bool:
-    """Whether the rows are few enough for an emulator, and the user has left the choice to us."""
-    entries = sum(as_tensor(part, "observed").numel() for part in named(observed, "x").values())
-    ours = job.estimator is None and job.method == "npe"
-    return ours and budget <= emulator.MOST_ROWS and 0 < entries <= emulator.MOST_ENTRIES
+def first_size(job: Job, budget: int, rounds: int | None = None) -> int:
+    """The first round's rows; the whole ``budget`` if that makes only one."""
+    if job.emulating and rounds is None:
+        return _rounded_up(max(_EMULATOR_ROWS, budget // 5), budget)
+    return math.ceil(budget / (rounds or default_rounds(budget)))
+
+
+def _rounded_up(size: int, left: int) -> int:
+    return left if left <= 1.5 * size else size
 
 
 def run_rounds(
     job: Job, observed: Any, budget: int, rounds: int | None, seed: int, folder: RoundFolder | None
 ) -> Posterior:
     """``rounds`` of equal size or, without that, each as large as the last one's progress asks."""
-    emulating = emulates(job, observed, budget)
-    count = rounds or default_rounds(budget, emulating)
-    even = [len(part) for part in np.array_split(range(budget), count)]
     proposals = [zoom.Proposal(job.prior, mixture) for _, mixture in job.earlier]
-    onward = _opening(job, observed, proposals, seed, folder, emulating)
+    onward = _opening(job, observed, proposals, seed, folder)
     done: list[Round] = []
     while left := budget - sum(map(len, job.rounds)):
-        number = len(done)
+        number = len(job.rounds)
         simulating, training, drawing = _seeds(seed, number)
-        size = even[min(number, len(even) - 1)]
-        size = done[-1].notes.get("next", size) if done else size
-        size = (folder and folder.size(number)) or (left if left <= 1.5 * size else size)
+        size = (folder and folder.size(number)) or _rounded_up(
+            _size(job, done, budget, rounds), left
+        )
         last = size == left
         proposals.append(proposal := zoom.Proposal(job.prior, onward))
         store = folder.store(number) if folder else None
         job.simulate(job.prior if onward is None else proposal, size, simulating, store)
-        lead = job.consult_guide() if number == 0 else None
+        if onward is None and not last and Dataset.join(job.rounds).usable().sum() < LEAST_ROWS:
+            continue  # so many failed that nothing can steer yet
+        lead = None if done else job.consult_guide()
         if folder and not last and (saved := folder.read_proposal(number + 1)):
             onward, notes = saved
         else:
@@ -96,31 +96,26 @@ def run_rounds(
             news = () if number else (ConstantEntryWarning,)
             with quietly(ConstantEntryWarning if last else SbiWarning, but=news):
                 kept = zoom.relevant(proposals, [one.theta for one in job.all_rounds])
-                posterior, data = _learn(job, observed, proposals, kept, training, last)
-                posterior, share = (
-                    emulated(posterior, data, training) if emulating else (posterior, 0)
+                posterior, onward, notes = _study(
+                    job,
+                    observed,
+                    proposals,
+                    None if job.is_too_early else kept,
+                    training,
+                    drawing,
+                    last,
                 )
-                onward, notes = _look(posterior, data, drawing, size)
-            onward = lead or onward
-            if rounds is None:
-                notes["next"] = _next_size(proposal, onward, size, even[0], Stream(drawing))
+            onward, notes["history"]["num_simulations"] = lead or onward, size
+            if rounds is None and not job.emulating:
+                even = first_size(job, budget)
+                notes["next"] = _next_size(proposal, onward, size, even, Stream(drawing))
             posterior.history = [*(one.notes["history"] for one in done), notes["history"]]
             job.posterior = posterior
             if folder and not last:
                 folder.write_proposal(number + 1, onward, notes)
-        done.append(Round(proposal, onward, notes))
+        done.append(Round(budget - left + size, notes))
         if job.show_progress_bars:
-            say(f"Round {number + 1}, {budget - left + size} of {budget}: {_report(done[-1])}")
-    if share and job.show_progress_bars:
-        say(f"An emulator {_CORRECTS} {share:.0%}.")
-    if not share:
-        posterior, share = linearised(posterior, data, training)
-        if share and job.show_progress_bars:
-            say(f"An autoregression {_CORRECTS} {share:.0%}.")
-    if not share:
-        posterior, share = blended(job, posterior, data, training)
-        if share and job.show_progress_bars:
-            say(f"A learned likelihood {_CORRECTS} {share:.0%}.")
+            say(f"Round {number + 1}, {done[-1].total} of {budget}: {_report(done[-1], job)}")
     posterior.record.proposals = [
         (rows, one.mixture) for rows, one in zip(job.all_rounds, proposals, strict=True)
     ]
@@ -128,13 +123,20 @@ def run_rounds(
     return posterior
 
 
+def _size(job: Job, done: list[Round], budget: int, rounds: int | None) -> int:
+    """The rows that the next round asks for."""
+    if rounds is None and job.emulating and job.rounds:
+        # The emulator loses nothing by small rounds, but each costs a fit, and a wait for workers.
+        return max(LEAST_ROWS, budget // 10, sum(map(len, job.rounds)) // 5)
+    if rounds is None and job.emulating:
+        return first_size(job, budget)
+    even = [len(part) for part in np.array_split(range(budget), rounds or default_rounds(budget))]
+    size = even[min(len(job.rounds), len(even) - 1)]
+    return done[-1].notes.get("next", size) if done else size
+
+
 def _opening(
-    job: Job,
-    observed: Any,
-    proposals: list[zoom.Proposal],
-    seed: int,
-    folder: RoundFolder | None,
-    emulating: bool,
+    job: Job, observed: Any, proposals: list[zoom.Proposal], seed: int, folder: RoundFolder | None
 ) -> Mixture | None:
     """The first round's proposal, if there are earlier rounds to learn it from."""
     if not proposals:
@@ -143,13 +145,46 @@ def _opening(
         return saved[0]
     with quietly():
         # They aimed at another observation, so any of them may be the one that reaches this.
-        posterior, data = _learn(job, observed, proposals, list(range(len(proposals))), seed, False)
-        result = _look(
-            emulated(posterior, data, seed)[0] if emulating else posterior, data, seed, 0
-        )
+        _, onward, notes = _study(job, observed, proposals, None, seed, seed, False)
     if folder:
-        folder.write_proposal(0, *result)
-    return result[0]
+        folder.write_proposal(0, onward, notes)
+    return onward
+
+
+def _study(
+    job: Job,
+    observed: Any,
+    proposals: list[zoom.Proposal],
+    kept: list[int] | None,
+    training: int,
+    drawing: int,
+    last: bool,
+) -> tuple[Posterior, Mixture, dict[str, Any]]:
+    """The posterior from the rounds that are ``kept``, or all; the next mixture, and notes."""
+    kept = kept or [*range(len(proposals))]
+    wider = [rows for i, rows in enumerate(job.all_rounds) if i not in kept]
+    focus, stream = Focus(job.observation(observed), wider, steering=not last), Stream(drawing)
+    posterior, data = _learn(job, proposals, kept, focus, training)
+    job.posterior = flow = posterior.set_default_x(observed, context=as_given(job.contexts))
+    if job.emulating:
+        posterior = blended(job, flow, data, training, last)
+    if last and posterior is flow:
+        posterior, share = linearised(flow, data, training)
+        if share and job.show_progress_bars:
+            say(
+                f"An autoregression corrects the flow; held-out pairs set its share to {share:.0%}."
+            )
+        if not share and not job.emulating:
+            posterior = blended(job, flow, data, training, last)
+    if last and job.scarce:
+        posterior = finished(job, posterior, data, training, focus)
+    if job.emulating:  # its draws are dear, and to steer they may repeat
+        propose = partial(posterior.given().weighted_draws, stream=stream)
+        with torch.no_grad():
+            u = resample(propose(_EMULATOR_DRAWS), propose, _EMULATOR_DRAWS, stream, False)[0]
+    else:
+        u = flow.draw(flow.given(), _DRAWS, stream)[0]
+    return posterior, *_look(flow, data, u[0].cpu().clamp(-8, 8), stream)
 
 
 def _seeds(seed: int, number: int) -> list[int]:
@@ -174,25 +209,22 @@ def _next_size(
 
 
 def _learn(
-    job: Job, observed: Any, proposals: list[zoom.Proposal], kept: list[int], seed: int, last: bool
+    job: Job, proposals: list[zoom.Proposal], kept: list[int], focus: Focus, seed: int
 ) -> tuple[Posterior, Dataset]:
     """The posterior from the ``kept`` rounds, and the rows that it learned from."""
     rounds = [job.all_rounds[i] for i in kept]
-    data = Dataset.join(rounds)
-    wider = [rows for i, rows in enumerate(job.all_rounds) if i not in kept]
-    focus = Focus(job.observation(observed), wider, steering=not last)
+    data, last = Dataset.join(rounds), not focus.steering
     if not last and job.gives_posterior:
         data = data[~_wild(data, focus.observed)]
     # The steering rounds are kept by their proposals, so only the last needs a checkpoint.
-    overrides = {} if last else {"checkpoint": None}
+    overrides: dict[str, Any] = {} if last else {"checkpoint": None}
+    if job.is_too_early and not last:
+        overrides["max_num_epochs"] = 1
     posterior = job.learn(data, _FINAL_ENSEMBLE if last else 1, seed, focus, **overrides)
     pooled = zoom.pool([proposals[i] for i in kept], list(map(len, rounds)))
     posterior.record.held_out_proposal = pooled if len(pooled.mixture.weights) else None
-    posterior = posterior.changed(
-        product=after_rounds(posterior.product, posterior.prior, pooled.mixture)
-    )
-    job.posterior = posterior.set_default_x(observed, context=as_given(job.contexts))
-    return posterior, data
+    product = after_rounds(posterior.product, posterior.prior, pooled.mixture)
+    return posterior.changed(product=product), data
 
 
 def _wild(data: Dataset, observed: Dataset) -> Tensor:
@@ -214,11 +246,10 @@ def _wild(data: Dataset, observed: Dataset) -> Tensor:
 
 @torch.no_grad()
 def _look(
-    posterior: Posterior, data: Dataset, seed: int, simulated: int
+    posterior: Posterior, data: Dataset, u: Tensor, stream: Stream
 ) -> tuple[Mixture, dict[str, Any]]:
     """The next round's mixture, and this round's losses and moments as plain JSON."""
-    stream, estimator = Stream(seed), posterior.estimator
-    u = posterior.draw(posterior.given(), _DRAWS, stream)[0][0].cpu().clamp(-8, 8)
+    estimator = posterior.estimator
     mixture = zoom.cover(u, estimator.bijection.left_to_prior(u), stream)
     recent = data[-_DRAWS:][data[-_DRAWS:].usable()]
     if len(recent):
@@ -227,27 +258,29 @@ def _look(
         tried = posterior.prior.space.unconstrain(recent.theta)[0].cpu()
         mixture = zoom.with_leads(mixture, tried, distances.cpu(), stream)
     entry = posterior.history[-1]
-    entry = {**entry, "num_simulations": simulated, "trained_on": entry["num_simulations"]}
-    return mixture, {"history": entry, "moments": [u.mean(0).tolist(), u.std(0).tolist()]}
+    entry = {**entry, "trained_on": entry["num_simulations"]}
+    # From quantiles, because a single network's tail can own its mean and its sd.
+    low, middle, high = u.quantile(torch.tensor([0.16, 0.5, 0.84]), 0)
+    widths = torch.where(high > low, (high - low) / 2, u.std(0))
+    return mixture, {"history": entry, "moments": [middle.tolist(), widths.tolist()]}
 
 
-def _report(finished: Round) -> str:
-    entry = finished.notes["history"]
-    narrowest, widest = (100 * float(width) for width in finished.moments[1].aminmax())
+def _report(one: Round, job: Job) -> str:
+    entry = one.notes["history"]
+    narrowest, widest = (100 * float(width) for width in one.moments[1].aminmax())
+    learned = "an emulator" if job.is_too_early else f"{entry['epochs_trained']} epochs"
     return (
-        f"{entry['num_simulations']} new simulations, {entry['epochs_trained']} epochs on "
-        f"{entry['trained_on']}; the posterior is {narrowest:.3g}% to {widest:.3g}% as wide as "
-        "the prior."
+        f"{entry['num_simulations']} new simulations, {learned} on {entry['trained_on']}; the "
+        f"posterior is {narrowest:.3g}% to {widest:.3g}% as wide as the prior."
     )
 
 
 def _record(posterior: Posterior, job: Job, done: list[Round]) -> None:
     """Leave what a check wants to know of the rounds, and warn of any doubt."""
-    record, totals = posterior.record, np.cumsum([len(rows) for rows in job.rounds]).tolist()
+    record = posterior.record
     record.observed = posterior.observed
     record.rounds = [
-        {"simulations": total, "mean": one.moments[0], "sd": one.moments[1]}
-        for total, one in zip(totals, done, strict=True)
+        {"simulations": one.total, "mean": one.moments[0], "sd": one.moments[1]} for one in done
     ]
     doubts = {
         "settling": _doubt_of_settling(done[-2:][0].moments, done[-1].moments, job.prior.names),

@@ -102,25 +102,6 @@ class Capped(Product):
         return weighted(lead, capped, capped if self.cut else log_weight)
 
 
-@register
-class Undrawn(Capped):
-    """A pool that is too far from its flow to be drawn from it, and so has no ceiling either."""
-
-    kind = "undrawn product"
-
-    def given(self, observed: Dataset) -> Bound:
-        pairs = zip(self.factors, self.powers, strict=True)
-        terms = [(factor.given(observed), power) for factor, power in pairs if power]
-        zero = torch.zeros((), device=self.bijection.device)
-        return Bound(lambda u: sum((power * one.log_density(u) for one, power in terms), zero))
-
-
-def undrawn(product: Factor) -> Factor:
-    """A ``pooled`` product, for MCMC."""
-    capped = parts_of(product, Capped)[0]
-    return with_replaced(product, capped, Undrawn(capped.factors, capped.powers, 0.0))
-
-
 def after_rounds(product: Factor, prior: BasePrior, proposal: Mixture) -> Factor:
     """``product``, whose estimator saw pairs from ``proposal`` in place of ``prior``."""
     estimator = parts_of(product, Estimator)[0]

@@ -34,7 +34,7 @@ def hasty(**options):
 @pytest.fixture(autouse=True)
 def no_emulator(monkeypatch):
     """It would take the likelihood's place at these small budgets."""
-    monkeypatch.setattr("sbitool.estimators.emulator.MOST_ROWS", 0)
+    monkeypatch.setattr("sbitool.inference.infer._SCARCE_ROWS", 0)
 
 
 def is_blended(posterior):
