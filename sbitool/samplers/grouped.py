@@ -14,7 +14,7 @@ All is in float64 on the host. There are ``g`` groups, each with ``k`` parameter
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,6 +33,9 @@ _ACCEPTANCE = 0.3  # below this, steps shrink from fresh draws to a random walk
 _SHARE_OF_ALL = 0.2  # of the top's steps, which move all its columns
 _MOST_NOISE = 7.5  # beyond it, float64 cannot tell the normal's quantiles apart
 _TYPICAL_R_HAT = 1.01  # the worst of hundreds of parameters lies above it by chance
+# A sketch's errors are some tenths of a nat, and far larger only where a chain has yet to settle.
+_RIDGE, _MOST_ERROR = 3.0, 5.0
+_MOST_FITTED = 125  # steps, which bounds a fit's memory
 _THINS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25)  # steps for each draw that is kept
 # Candidates for each mean and sd. A cut normal's lie on a curved ridge, which needs heavy tails.
 _CANDIDATES, _CANDIDATES_FREEDOM = 32, 2
@@ -98,6 +101,26 @@ class Sketch(NamedTuple):
         curved = torch.einsum("ngi,gij->ngj", offsets, self.precision)
         return (offsets * (self.slope - curved / 2)).sum(-1)
 
+    def refitted(self, theta: Tensor, scores: Tensor) -> Sketch:
+        """Corrected by ridge regression on the true ``scores (n, g)`` at ``theta (n, g, d)``.
+
+        The population holds a group to a part of its likelihood, which a skewed one shapes anew.
+        """
+        centre, spread, dim = theta.mean(0), theta.std(0), theta.shape[2]
+        unit, (rows, columns) = spread.where(spread > 0, 1.0), torch.triu_indices(dim, dim)
+        z, errors = (theta - centre) / unit, scores - self.log_likelihood(theta)
+        errors = (errors - errors.nanmedian(0).values).nan_to_num().clamp(-_MOST_ERROR, _MOST_ERROR)
+        terms = torch.cat([z, z[..., rows] * z[..., columns]], 2)
+        terms = (terms - terms.mean(0)).permute(1, 2, 0)
+        gram = terms @ terms.mT + _RIDGE * torch.eye(terms.shape[1])
+        fit = torch.linalg.solve(gram, terms @ errors.T[..., None])[..., 0]
+        half, units = torch.zeros_like(self.precision), unit[:, None] * unit[..., None]
+        half[:, rows, columns] = fit[:, dim:]
+        values, axes = torch.linalg.eigh(self.precision * units - half - half.mT)
+        slope = self.slope - (self.precision @ (centre - self.centre)[..., None])[..., 0]
+        precision = axes * values.clamp(min=0)[:, None] @ axes.mT / units
+        return Sketch(centre, slope + fit[:, :dim] / unit, precision)
+
 
 class Top(NamedTuple):
     """At ``n`` points: the ``shared`` parameters, the population, and their prior's density."""
@@ -106,6 +129,10 @@ class Top(NamedTuple):
     mean: Tensor
     sd: Tensor
     log_prob: Tensor
+
+    def beside(self, own: Tensor) -> Tensor:
+        """Each group's ``theta (n, g, d)``."""
+        return torch.cat([self.shared[:, None].expand(-1, own.shape[1], -1), own], 2)
 
 
 class State(NamedTuple):
@@ -157,8 +184,7 @@ class Model:
     def at(self, top: Tensor, noise: Tensor) -> State:
         read = self.top(top)
         own, ratios = self._guess(read, noise=noise)[1:]
-        theta = torch.cat([read.shared[:, None].expand(-1, own.shape[1], -1), own], 2)
-        return State(top, read.log_prob, noise, own, self.log_likelihood(theta), ratios)
+        return State(top, read.log_prob, noise, own, self.log_likelihood(read.beside(own)), ratios)
 
     def under(self, top: Tensor, state: State) -> State:
         """The same groups, under a ``top`` that differs only in its population."""
@@ -303,6 +329,18 @@ class Chains:
             self.jumps = self.jumps.lerp((self.state.top - state.top).square().mean(0), 0.1)
         return self.state
 
+    def fit(self, recent: Sequence[State]) -> None:
+        """Fit the sketches and the proposals to where the chains have been, up to now."""
+        seen, model = State(*map(torch.cat, zip(*recent, strict=True))), self.model
+        theta = model.top(seen.top).beside(seen.own)
+        self.model = replace(model, sketch=model.sketch.refitted(theta, seen.scores))
+        # A group that the new guess cannot reach has no weight, and so takes its next step.
+        seen = self.model.under(seen.top, seen)
+        seen = seen._replace(noise=seen.noise.nan_to_num().clamp(-_MOST_NOISE, _MOST_NOISE))
+        self.state = State(*(part[-len(self.state.top) :] for part in seen))
+        self.top.fit(seen.top)
+        self.groups.fit(seen.noise)
+
 
 def run_grouped(
     model: Model, count: int, settings: McmcSettings, stream: Stream, show_progress: bool
@@ -310,7 +348,7 @@ def run_grouped(
     """``count`` draws or more: the top ``(n, chains, size)`` and the own ``(n, chains, k g)``.
 
     Unless ``thin`` is set, the chains run on until they agree, and a typical parameter's draws are
-    worth half their number.
+    worth half their number. Each time that they fall short, they are fitted again.
     """
     chains = Chains(model, settings.num_chains, stream.numpy)
     with Progress("MCMC warm-up", settings.warmup_steps, show_progress) as progress:
@@ -319,13 +357,13 @@ def run_grouped(
             for _ in range(max(round(share * settings.warmup_steps), 4)):
                 recent.append(chains.sweep(adapt=True))
                 progress.advance()
-            chains.top.fit(torch.cat([one.top for one in recent]))
-            chains.groups.fit(torch.cat([one.noise for one in recent]))
+            chains.fit(recent)
     steps, rows = max(-(-max(count, 500) // settings.num_chains), 50), []
     with Progress("MCMC, step", show=show_progress) as progress:
         for thin in [settings.thin] if settings.thin else _THINS:
+            recent = []
             while len(rows) < thin * steps:
-                state = chains.sweep()
+                recent.append(state := chains.sweep())
                 rows.append(torch.cat([state.top, state.own.mT.flatten(1)], 1))
                 progress.advance()
             draws = torch.stack([rows[int((kept + 1) * thin) - 1] for kept in range(steps)])
@@ -333,4 +371,5 @@ def run_grouped(
             enough = 2 * found["ess"].median() > steps * settings.num_chains
             if enough and found["r_hat"].median() < _TYPICAL_R_HAT and not poor(found).any():
                 break
+            chains.fit(recent[-_MOST_FITTED:])
     return draws[..., : model.size], draws[..., model.size :]
