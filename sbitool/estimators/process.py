@@ -1,4 +1,4 @@
-"""Gaussian processes that share a kernel, one for each column (Rasmussen and Williams 2006).
+"""Gaussian processes that share a kernel, one for each column.
 
 All of it is fitted on the host, in float64, to standardised inputs.
 """

@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._messages import quietly, say
+from .._messages import quietly
 from .._random import Stream, seeded
 from ..data import Dataset, row_hashes
 from ..estimators import Factor
@@ -63,9 +63,9 @@ def blended(job: Job, flow: Posterior, data: Dataset, seed: int, last: bool) -> 
             tried[_EMULATOR] = _emulator(job, flow, seed)
         if _NETWORK in names and job.scarce:
             tried[_NETWORK] = relearned(job, network, trainer.summary, data, seed)
-        if last and job.show_progress_bars:
+        if last:
             who = " with ".join(names).capitalize()
-            say(f"{who} corrects the flow; held-out pairs set its share to {share:.0%}.")
+            job.say(f"{who} corrects the flow; held-out pairs set its share to {share:.0%}.")
         return _pool(flow, [tried[name] for name in names], share)
     return flow
 
@@ -78,7 +78,7 @@ def _emulator(job: Job, flow: Posterior, seed: int, without: Dataset | None = No
         hashes = (torch.from_numpy(row_hashes(one.theta)).long() for one in (data, without))
         data = data[~torch.isin(*hashes)]
     with quietly(), seeded(seed):
-        return Emulator.fitted(data, flow.prior, job.guide and job.guide.rows)
+        return Emulator.fitted(data, flow.prior, job.guide.rows if job.guide else None)
 
 
 def _pool(flow: Posterior, likelihoods: list[Factor], share: float) -> Posterior:

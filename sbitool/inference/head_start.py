@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from .._messages import check_count, listed, quietly, say
+from .._messages import check_count, listed, quietly
 from .._parts import as_given, label
 from .._tensors import as_theta
 from ..data import LEAST_ROWS, Dataset, Layout
@@ -19,7 +19,8 @@ from . import screening, stored
 from .guide import Guide
 from .job import Job
 from .round_folder import recorded_proposal
-from .rounds import default_rounds, run_rounds
+from .rounds import run_rounds
+from .schedule import Schedule
 
 _COARSE_ROWS = 4000  # twenty for each of the emulator's points
 
@@ -107,16 +108,14 @@ def cheap_job(job: Job, cheap: Any) -> tuple[Job, int]:
     return replace(job, **own, rounds=[], earlier=[], show_progress_bars=False), budget
 
 
-def learn_guide(job: Job, budget: int, observed: Any, seed: int, loud: bool) -> Guide:
+def learn_guide(job: Job, budget: int, in_rounds: bool, seed: int) -> Guide:
     """Spend the cheap ``job``'s budget as ``infer`` would. It is cheap, so none of it is stored."""
-    if loud:
-        say(f"Learning from {budget} cheap simulations first.")
     with quietly():
-        if observed is None or default_rounds(budget) == 1:
+        if not in_rounds or Schedule(budget).is_single:
             broad = job.learn(job.simulate(job.prior, budget, seed, None), 3, seed)
             start, proposal = broad.estimator, None
         else:
-            focused = run_rounds(job, observed, budget, None, seed, None)
+            focused = run_rounds(job, Schedule(budget), seed)
             start, proposal = focused.estimator, focused.record.proposals[-1][1]
             broad = job.learn(job.rounds[0], 1, seed)
     rows = Dataset.join(job.rounds)

@@ -33,7 +33,8 @@ from .blending import MOST_ENTRIES, blended
 from .finishing import finished
 from .job import Folder, Job
 from .round_folder import RoundFolder, is_store, stores_in
-from .rounds import first_size, run_rounds
+from .rounds import run_rounds
+from .schedule import Schedule
 
 # An ensemble of three pays while simulations are scarce.
 _ENSEMBLE, _AMPLE_BUDGET = 3, 50_000
@@ -143,6 +144,7 @@ def infer(
         show_progress_bars,
         _contexts(context, single=observed is not None),
         posterior_nn(robust=robust).robust,
+        observed=observed,
     )
     job.trainer(1)  # which refuses a method or an estimator that cannot be
     resuming = store is not None and any(Path(store).expanduser().glob("*"))
@@ -168,7 +170,7 @@ def infer(
         if trials is not None:
             posterior = trial_rounds.run_trials(job, study, budget, rounds or 1, seed, store)
         else:
-            posterior = _run(job, observed, budget, rounds, seed, store, coarse)
+            posterior = _run(job, Schedule(budget, rounds, job.emulating), seed, store, coarse)
     except (Exception, KeyboardInterrupt) as error:
         job.attach_to(error)
         raise
@@ -183,37 +185,41 @@ def infer(
 
 def _run(
     job: Job,
-    observed: Any,
-    budget: int,
-    rounds: int | None,
+    schedule: Schedule,
     seed: int | None,
     store: Folder | None,
     coarse: tuple[Job, int] | None,
 ) -> Posterior:
-    folder, held = None, None
-    if store is not None and not stores_in(store) and is_store(store):
-        held = Store(store)
-    in_rounds = observed is not None and rounds != 1
-    if in_rounds and rounds is None and not job.earlier and not (store and stores_in(store)):
-        many = first_size(job, budget) < budget
-        in_rounds = many and (held is None or budget > len(held.status))
+    folder, in_rounds = None, _is_in_rounds(job, schedule, store)
     if in_rounds and store is not None:
-        plan = {"seed": seed, "budget": budget, "rounds": rounds, "method": job.method}
-        plan["observed"] = _fingerprint(observed)
-        plan["reused rows"] = sum(len(data) for data, _ in job.earlier) or None
-        seed = (folder := RoundFolder(store, plan, grows=True)).seed
+        plan = {"seed": seed, "budget": schedule.budget, "rounds": schedule.rounds}
+        reused = sum(len(data) for data, _ in job.earlier) or None
+        facts = {
+            "method": job.method,
+            "observed": _fingerprint(job.observed),
+            "reused rows": reused,
+        }
+        seed = (folder := RoundFolder(store, {**plan, **facts}, grows=True)).seed
     seed = Store(store or "").record["seed"] if seed is None else seed
     if coarse:
-        aim = observed if in_rounds else None
-        job.guide = head_start.learn_guide(
-            *coarse, aim, Stream(seed).seed(), job.show_progress_bars
-        )
+        job.say(f"Learning from {coarse[1]} cheap simulations first.")
+        job.guide = head_start.learn_guide(*coarse, in_rounds, Stream(seed).seed())
     if in_rounds:
-        return run_rounds(job, observed, budget, rounds, seed, folder)
-    return _run_once(job, observed, budget, seed, store)
+        return run_rounds(job, schedule, seed, folder)
+    return _run_once(job, schedule.budget, seed, store)
 
 
-def _run_once(job: Job, observed: Any, budget: int, seed: int, store: Folder | None) -> Posterior:
+def _is_in_rounds(job: Job, schedule: Schedule, store: Folder | None) -> bool:
+    if job.observed is None or schedule.rounds == 1:
+        return False
+    if schedule.rounds or job.earlier or (store and stores_in(store)):
+        return True
+    # The store of a single round goes on in rounds only for a larger budget.
+    held = len(Store(store).status) if store and is_store(store) else 0
+    return not schedule.is_single and schedule.budget > held
+
+
+def _run_once(job: Job, budget: int, seed: int, store: Folder | None) -> Posterior:
     """One round from the prior. Of any earlier rounds, only the prior's serve every observation."""
     blank = Mixture.blank(0, job.prior.dim)
     job.simulate(job.prior, budget, seed, store)
@@ -223,8 +229,8 @@ def _run_once(job: Job, observed: Any, budget: int, seed: int, store: Folder | N
     data = Dataset.join(rounds)
     posterior = job.posterior = job.learn(data, ensemble, seed)
     posterior.record.proposals = [*job.earlier, (job.rounds[0], blank)]
-    if observed is not None:
-        posterior.set_default_x(observed, context=as_given(job.contexts)).given()
+    if job.observed is not None:
+        posterior.set_default_x(job.observed, context=as_given(job.contexts)).given()
     if job.emulating:
         flow = posterior.changed(product=after_rounds(posterior.product, posterior.prior, blank))
         posterior = blended(job, flow, data, seed, last=True)

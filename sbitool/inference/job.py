@@ -56,6 +56,7 @@ class Job:
     posterior: Posterior | None = None
     earlier: list[tuple[Dataset, Mixture]] = field(default_factory=list)
     guide: Guide | None = None
+    observed: Any = None
     scarce: bool = False
     emulating: bool = False
 
@@ -80,6 +81,10 @@ class Job:
     @property
     def gives_posterior(self) -> bool:
         return method_named(self.method).prior_power == 1
+
+    def say(self, line: str) -> None:
+        if self.show_progress_bars:
+            say(line)
 
     def observation(self, observed: Any) -> Dataset:
         """The one observation, checked against the simulations so far."""
@@ -160,14 +165,13 @@ class Job:
             return None
         helps = self.guide.helps(Dataset.join(self.rounds))
         self.guide = self.guide if helps else None
-        if self.show_progress_bars:
-            say(
-                "The cheap simulator helped: it predicts the dear one's pairs, so it steers and "
-                "starts the training."
-                if helps
-                else "The cheap simulator did not help: it does not predict the dear one's pairs."
-            )
-        return self.guide and self.guide.proposal
+        self.say(
+            "The cheap simulator helped: it predicts the dear one's pairs, so it steers and starts "
+            "the training."
+            if helps
+            else "The cheap simulator did not help: it does not predict the dear one's pairs."
+        )
+        return self.guide.proposal if self.guide else None
 
     def attach_to(self, error: BaseException) -> None:
         """Put what has been done so far on ``error``, and say so in its message."""

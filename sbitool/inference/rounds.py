@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._messages import SbiWarning, listed, quietly, say, warn
+from .._messages import SbiWarning, listed, quietly, warn
 from .._parts import as_given
 from .._random import Stream
 from ..data import Dataset
@@ -29,59 +28,29 @@ from .finishing import finished
 from .job import Job
 from .linear_series import linearised
 from .round_folder import RoundFolder
+from .schedule import Schedule
 
 _FINAL_ENSEMBLE = 4
 _DRAWS, _EMULATOR_DRAWS = 3000, 800
-_EMULATOR_ROWS = 20  # a first round of these already steers
 _WILD = 30.0  # times the distance from the observation within which a tenth of the rows lie
 
 
-@dataclass
-class Round:
-    """A finished round, after which ``total`` rows have been run. ``notes`` are plain JSON.
-
-    They hold the ``history`` of its training, the ``moments`` of its posterior, and the size
-    that it asks of the ``next`` round.
-    """
-
-    total: int
-    notes: dict[str, Any]
-
-    @property
-    def moments(self) -> Tensor:
-        return torch.tensor(self.notes["moments"])
-
-
-def default_rounds(budget: int) -> int:
-    """More rounds zoom further, but each needs enough rows to steer the next."""
-    return 1 if budget < 200 else min(round(budget**0.4 / 4), 12)
-
-
-def first_size(job: Job, budget: int, rounds: int | None = None) -> int:
-    """The first round's rows; the whole ``budget`` if that makes only one."""
-    if job.emulating and rounds is None:
-        return _rounded_up(max(_EMULATOR_ROWS, budget // 5), budget)
-    return math.ceil(budget / (rounds or default_rounds(budget)))
-
-
-def _rounded_up(size: int, left: int) -> int:
-    return left if left <= 1.5 * size else size
-
-
 def run_rounds(
-    job: Job, observed: Any, budget: int, rounds: int | None, seed: int, folder: RoundFolder | None
+    job: Job, schedule: Schedule, seed: int, folder: RoundFolder | None = None
 ) -> Posterior:
-    """``rounds`` of equal size or, without that, each as large as the last one's progress asks."""
+    """The posterior at ``job.observed``.
+
+    Each round leaves notes, as plain JSON: the ``history`` of its training, the ``moments`` of its
+    posterior, and the size that it asks of the ``next`` round.
+    """
     proposals = [zoom.Proposal(job.prior, mixture) for _, mixture in job.earlier]
-    onward = _opening(job, observed, proposals, seed, folder)
-    done: list[Round] = []
-    while left := budget - sum(map(len, job.rounds)):
-        number = len(job.rounds)
-        simulating, training, drawing = _seeds(seed, number)
-        size = (folder and folder.size(number)) or _rounded_up(
-            _size(job, done, budget, rounds), left
-        )
-        last = size == left
+    onward = _opening(job, proposals, seed, folder) if proposals else None
+    done: list[dict[str, Any]] = []
+    while (spent := sum(sizes := [len(rows) for rows in job.rounds])) < schedule.budget:
+        number, asked = len(sizes), done[-1].get("next") if done else None
+        simulating, *seeds = _seeds(seed, number)
+        size = (folder and folder.size(number)) or schedule.size(sizes, asked)
+        last = spent + size == schedule.budget
         proposals.append(proposal := zoom.Proposal(job.prior, onward))
         store = folder.store(number) if folder else None
         job.simulate(job.prior if onward is None else proposal, size, simulating, store)
@@ -91,100 +60,20 @@ def run_rounds(
         if folder and not last and (saved := folder.read_proposal(number + 1)):
             onward, notes = saved
         else:
-            # Only the last round's doubts are the user's, as the others just steer. But an entry
-            # that is constant over the prior is news, and one that is so near the data is not.
-            news = () if number else (ConstantEntryWarning,)
-            with quietly(ConstantEntryWarning if last else SbiWarning, but=news):
-                kept = zoom.relevant(proposals, [one.theta for one in job.all_rounds])
-                posterior, onward, notes = _study(
-                    job,
-                    observed,
-                    proposals,
-                    None if job.is_too_early else kept,
-                    training,
-                    drawing,
-                    last,
-                )
+            posterior, onward, notes = _study(job, proposals, *seeds, last=last)
             onward, notes["history"]["num_simulations"] = lead or onward, size
-            if rounds is None and not job.emulating:
-                even = first_size(job, budget)
-                notes["next"] = _next_size(proposal, onward, size, even, Stream(drawing))
-            posterior.history = [*(one.notes["history"] for one in done), notes["history"]]
+            notes["next"] = schedule.ask(proposal, onward, size, Stream(seeds[1]))
+            posterior.history = [one["history"] for one in (*done, notes)]
             job.posterior = posterior
             if folder and not last:
                 folder.write_proposal(number + 1, onward, notes)
-        done.append(Round(budget - left + size, notes))
-        if job.show_progress_bars:
-            say(f"Round {number + 1}, {done[-1].total} of {budget}: {_report(done[-1], job)}")
+        done.append(notes | {"simulations": spent + size})
+        job.say(f"Round {number + 1}, {spent + size} of {schedule.budget}: {_report(notes, job)}")
     posterior.record.proposals = [
         (rows, one.mixture) for rows, one in zip(job.all_rounds, proposals, strict=True)
     ]
     _record(posterior, job, done)
     return posterior
-
-
-def _size(job: Job, done: list[Round], budget: int, rounds: int | None) -> int:
-    """The rows that the next round asks for."""
-    if rounds is None and job.emulating and job.rounds:
-        # The emulator loses nothing by small rounds, but each costs a fit, and a wait for workers.
-        return max(LEAST_ROWS, budget // 10, sum(map(len, job.rounds)) // 5)
-    if rounds is None and job.emulating:
-        return first_size(job, budget)
-    even = [len(part) for part in np.array_split(range(budget), rounds or default_rounds(budget))]
-    size = even[min(len(job.rounds), len(even) - 1)]
-    return done[-1].notes.get("next", size) if done else size
-
-
-def _opening(
-    job: Job, observed: Any, proposals: list[zoom.Proposal], seed: int, folder: RoundFolder | None
-) -> Mixture | None:
-    """The first round's proposal, if there are earlier rounds to learn it from."""
-    if not proposals:
-        return None
-    if folder and (saved := folder.read_proposal(0)):
-        return saved[0]
-    with quietly():
-        # They aimed at another observation, so any of them may be the one that reaches this.
-        _, onward, notes = _study(job, observed, proposals, None, seed, seed, False)
-    if folder:
-        folder.write_proposal(0, onward, notes)
-    return onward
-
-
-def _study(
-    job: Job,
-    observed: Any,
-    proposals: list[zoom.Proposal],
-    kept: list[int] | None,
-    training: int,
-    drawing: int,
-    last: bool,
-) -> tuple[Posterior, Mixture, dict[str, Any]]:
-    """The posterior from the rounds that are ``kept``, or all; the next mixture, and notes."""
-    kept = kept or [*range(len(proposals))]
-    wider = [rows for i, rows in enumerate(job.all_rounds) if i not in kept]
-    focus, stream = Focus(job.observation(observed), wider, steering=not last), Stream(drawing)
-    posterior, data = _learn(job, proposals, kept, focus, training)
-    job.posterior = flow = posterior.set_default_x(observed, context=as_given(job.contexts))
-    if job.emulating:
-        posterior = blended(job, flow, data, training, last)
-    if last and posterior is flow:
-        posterior, share = linearised(flow, data, training)
-        if share and job.show_progress_bars:
-            say(
-                f"An autoregression corrects the flow; held-out pairs set its share to {share:.0%}."
-            )
-        if not share and not job.emulating:
-            posterior = blended(job, flow, data, training, last)
-    if last and job.scarce:
-        posterior = finished(job, posterior, data, training, focus)
-    if job.emulating:  # its draws are dear, and to steer they may repeat
-        propose = partial(posterior.given().weighted_draws, stream=stream)
-        with torch.no_grad():
-            u = resample(propose(_EMULATOR_DRAWS), propose, _EMULATOR_DRAWS, stream, False)[0]
-    else:
-        u = flow.draw(flow.given(), _DRAWS, stream)[0]
-    return posterior, *_look(flow, data, u[0].cpu().clamp(-8, 8), stream)
 
 
 def _seeds(seed: int, number: int) -> list[int]:
@@ -193,25 +82,49 @@ def _seeds(seed: int, number: int) -> list[int]:
     return seeds if number else [seed, *seeds[1:]]
 
 
-def _next_size(
-    proposal: zoom.Proposal, onward: Mixture, size: int, even: int, stream: Stream
-) -> int:
-    """Small while the posterior moves far, since such rows are soon left behind; then large.
+def _opening(
+    job: Job, proposals: list[zoom.Proposal], seed: int, folder: RoundFolder | None
+) -> Mixture:
+    """The first round's proposal, from the earlier rounds that are reused."""
+    if folder and (saved := folder.read_proposal(0)):
+        return saved[0]
+    with quietly():
+        _, onward, notes = _study(job, proposals, seed, seed, last=False)
+    if folder:
+        folder.write_proposal(0, onward, notes)
+    return onward
 
-    The move is the Kullback-Leibler divergence of the next proposal from this one. Training
-    noise alone gives it about 0.02 nats for each parameter.
-    """
-    u, dim = onward.sample(2000, stream), proposal.prior.dim
-    moved = (onward.log_prob(u) - proposal.log_prob_unbounded(u)).clamp(max=20).mean() - 0.02 * dim
-    if moved > 0.4:
-        return max(even // 2, min(even, 100 + 20 * dim))
-    return even if moved > 0.03 else 2 * max(size, even)
+
+def _study(
+    job: Job, proposals: list[zoom.Proposal], training: int, drawing: int, *, last: bool
+) -> tuple[Posterior, Mixture, dict[str, Any]]:
+    """The posterior of the rounds so far, the next proposal, and the notes."""
+    # Reused rounds aimed at another observation, so any of them may be the one that reaches this.
+    kept, stream = list(range(len(proposals))), Stream(drawing)
+    if job.rounds and not job.is_too_early:
+        kept = zoom.relevant(proposals, [one.theta for one in job.all_rounds])
+    wider = [rows for i, rows in enumerate(job.all_rounds) if i not in kept]
+    focus = Focus(job.observation(job.observed), wider, steering=not last)
+    # Only the last round's doubts are the user's, as the others just steer. But an entry that is
+    # constant over the prior is news, and one that is so near the data is not.
+    news = (ConstantEntryWarning,) if len(job.rounds) == 1 else ()
+    with quietly(ConstantEntryWarning if last else SbiWarning, but=news):
+        flow, data = _learn(job, proposals, kept, focus, training)
+        posterior = _corrected(job, flow, data, training, last)
+        if last and job.scarce:
+            posterior = finished(job, posterior, data, training, focus)
+        if job.emulating:  # its draws are dear, and to steer they may repeat
+            propose = torch.no_grad()(partial(posterior.given().weighted_draws, stream=stream))
+            u = resample(propose(_EMULATOR_DRAWS), propose, _EMULATOR_DRAWS, stream, False)[0]
+        else:
+            u = flow.draw(flow.given(), _DRAWS, stream)[0]
+        return posterior, *_look(flow, data, u[0].cpu().clamp(-8, 8), stream)
 
 
 def _learn(
     job: Job, proposals: list[zoom.Proposal], kept: list[int], focus: Focus, seed: int
 ) -> tuple[Posterior, Dataset]:
-    """The posterior from the ``kept`` rounds, and the rows that it learned from."""
+    """The flow's posterior from the ``kept`` rounds, and the rows that it learned from."""
     rounds = [job.all_rounds[i] for i in kept]
     data, last = Dataset.join(rounds), not focus.steering
     if not last and job.gives_posterior:
@@ -224,7 +137,21 @@ def _learn(
     pooled = zoom.pool([proposals[i] for i in kept], list(map(len, rounds)))
     posterior.record.held_out_proposal = pooled if len(pooled.mixture.weights) else None
     product = after_rounds(posterior.product, posterior.prior, pooled.mixture)
-    return posterior.changed(product=product), data
+    job.posterior = posterior.changed(product=product)
+    return job.posterior.set_default_x(job.observed, context=as_given(job.contexts)), data
+
+
+def _corrected(job: Job, flow: Posterior, data: Dataset, seed: int, last: bool) -> Posterior:
+    """By the first that helps: an emulator, an autoregression, or a learned likelihood."""
+    posterior = blended(job, flow, data, seed, last) if job.emulating else flow
+    if posterior is not flow or not last:
+        return posterior
+    posterior, share = linearised(flow, data, seed)
+    if share:
+        job.say(
+            f"An autoregression corrects the flow; held-out pairs set its share to {share:.0%}."
+        )
+    return posterior if share or job.emulating else blended(job, flow, data, seed, last)
 
 
 def _wild(data: Dataset, observed: Dataset) -> Tensor:
@@ -265,9 +192,9 @@ def _look(
     return mixture, {"history": entry, "moments": [middle.tolist(), widths.tolist()]}
 
 
-def _report(one: Round, job: Job) -> str:
-    entry = one.notes["history"]
-    narrowest, widest = (100 * float(width) for width in one.moments[1].aminmax())
+def _report(notes: dict[str, Any], job: Job) -> str:
+    entry = notes["history"]
+    narrowest, widest = (100 * pick(notes["moments"][1]) for pick in (min, max))
     learned = "an emulator" if job.is_too_early else f"{entry['epochs_trained']} epochs"
     return (
         f"{entry['num_simulations']} new simulations, {learned} on {entry['trained_on']}; the "
@@ -275,15 +202,16 @@ def _report(one: Round, job: Job) -> str:
     )
 
 
-def _record(posterior: Posterior, job: Job, done: list[Round]) -> None:
+def _record(posterior: Posterior, job: Job, done: list[dict[str, Any]]) -> None:
     """Leave what a check wants to know of the rounds, and warn of any doubt."""
-    record = posterior.record
+    record, moments = posterior.record, torch.tensor([one["moments"] for one in done])
     record.observed = posterior.observed
     record.rounds = [
-        {"simulations": one.total, "mean": one.moments[0], "sd": one.moments[1]} for one in done
+        {"simulations": one["simulations"], "mean": middle, "sd": width}
+        for one, (middle, width) in zip(done, moments, strict=True)
     ]
     doubts = {
-        "settling": _doubt_of_settling(done[-2:][0].moments, done[-1].moments, job.prior.names),
+        "settling": _doubt_of_settling(moments[-2:][0], moments[-1], job.prior.names),
         "reach": _doubt_of_reach(posterior, job.rounds[-1]),
     }
     for about, doubt in doubts.items():

@@ -57,6 +57,25 @@ def test_a_hundred_rows_are_usable_saved_and_moved(first, tmp_path, device):
     assert loaded.log_prob(near).exp().sum().item() * 0.01 * 0.025 == pytest.approx(1, abs=0.05)
 
 
+def test_no_row_is_given_up_to_validation(first):
+    assert first[0].trained_on(first[0].simulations[0]).all()
+    posterior = infer(Decay(), PRIOR, budget=60, seed=0, training={"max_num_epochs": 2})
+    theta = posterior.simulations[0]
+    # The closed-form start is the first to see the rows, and it keeps examples of them.
+    seen = posterior.estimator.examples.unique(dim=0)
+    assert len(seen) == 60 and posterior.trained_on(theta).all()
+
+
+def test_the_prior_goes_on_until_enough_rows_have_worked():
+    def mostly_failing(theta):
+        return torch.where(torch.rand(len(theta), 1) < 0.7, torch.nan, Decay()(theta))
+
+    training = {"max_num_epochs": 2}
+    posterior = infer(mostly_failing, PRIOR, budget=70, observed=X, seed=0, training=training)
+    assert not len(posterior.record.proposals[1][1].weights)
+    assert posterior.sample((500,), seed=0).mean(0).tolist() == pytest.approx([1, 5], abs=0.3)
+
+
 def test_going_on_runs_no_row_twice_and_changes_none(first, tmp_path):
     folder, simulator = shutil.copytree(first[1], tmp_path / "run"), Decay()
     posterior = infer(simulator, PRIOR, budget=140, observed=X, store=folder)
