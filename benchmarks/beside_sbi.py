@@ -22,9 +22,10 @@ from joblib import Parallel, delayed
 
 import sbitool
 
-from .tasks import TASKS, Task, c2st
+from .tasks import OTHER_TASKS, TASKS, Task, c2st
 
 BUDGET = DRAWS = 10_000
+EVERY_TASK = TASKS | OTHER_TASKS
 
 
 def timed(device: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, float]:
@@ -90,9 +91,9 @@ def one_round(tasks: list[Task], device: str) -> None:
             f"| {task.name} | {ours[0]:.1f} | {theirs[0]:.0f} | {theirs[0] / ours[0]:.1f} "
             f"| {1e3 * ours[1]:.1f} | {1e3 * theirs[1]:.0f} | {theirs[1] / ours[1]:.1f} |"
         )
-    for column, (what, target) in enumerate([("training", 15), ("10,000 draws", 8)]):
+    for column, what in enumerate(["training", "10,000 draws"]):
         ratio = statistics.geometric_mean(b[column] / a[column] for a, b in results)
-        print(f"{what}: {ratio:.1f} times faster (at least {target})")
+        print(f"{what}: {ratio:.1f} times faster")
 
     print("| task | C2ST | sbi |")
     pairs = [
@@ -192,11 +193,11 @@ def overheads(device: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="*", choices=EVERY_TASK, default=list(EVERY_TASK))
     parser.add_argument("--rounds", action="store_true", help="compare whole runs in rounds")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    tasks = [TASKS[name] for name in options.tasks]
+    tasks = [EVERY_TASK[name] for name in options.tasks]
     warm_up(options.device)
     if options.rounds:
         for task in tasks:

@@ -88,5 +88,60 @@ def logistic() -> Problem:
     return Problem(prior, simulate, y, exact_draws(log_posterior, truth))
 
 
-PROBLEMS = {make.__name__: make for make in (long_regression, garch, logistic)}
+def state_space() -> Problem:
+    """300 noisy readings of a hidden autoregression. The data's noise has heavier tails."""
+
+    def simulate(theta: np.ndarray, rng: Generator, freedom: float = 1e9) -> np.ndarray:
+        (level, memory, drive, noise), readings = theta.T, []
+        state = rng.normal(0, drive / np.sqrt(1 - memory**2))
+        for _ in range(300):
+            readings.append(level + state + noise * rng.standard_t(freedom, len(theta)))
+            state = rng.normal(memory * state, drive)
+        return np.stack(readings, 1)
+
+    def log_posterior(theta: np.ndarray) -> np.ndarray:
+        inside = ((theta > [-10, -0.95, 0.05, 0.05]) & (theta < [10, 0.95, 3, 3])).all(1)
+        level, memory, drive, noise = np.where(inside[:, None], theta, truth).T
+        mean, variance, total = 0.0, drive**2 / (1 - memory**2), 0.0
+        for reading in y:  # the Kalman filter
+            error, spread = reading - level - mean, variance + noise**2
+            total = total - (np.log(spread) + error**2 / spread) / 2
+            mean = memory * (mean + variance / spread * error)
+            variance = memory**2 * variance * noise**2 / spread + drive**2
+        return np.where(inside, total, -np.inf)
+
+    truth = np.array([2.0, 0.75, 0.6, 0.5])
+    y = simulate(truth[None], np.random.default_rng(3), freedom=5)[0]
+    prior = {"level": "uniform(-10, 10)", "memory": "uniform(-0.95, 0.95)"}
+    prior |= {"drive": "uniform(0.05, 3)", "noise": "uniform(0.05, 3)"}
+    return Problem(prior, simulate, y, exact_draws(log_posterior, truth))
+
+
+def seasonal_counts() -> Problem:
+    """Five years of weekly cases, each week's rate a season plus a share of the last count."""
+    angles = 2 * np.pi * np.arange(260) / 52
+
+    def seasons(theta: np.ndarray) -> np.ndarray:
+        return np.exp(theta[:, :3] @ np.stack([np.ones(260), np.sin(angles), np.cos(angles)]))
+
+    def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
+        counts = [np.zeros(len(theta))]
+        for rate in seasons(theta).T:
+            counts.append(rng.poisson(rate + theta[:, 3] * counts[-1]))
+        return np.stack(counts[1:], 1).astype(float)
+
+    def log_posterior(theta: np.ndarray) -> np.ndarray:
+        rates = seasons(theta) + theta[:, 3:].clip(0) * np.append(0, y[:-1])
+        fit = (y * np.log(rates) - rates).sum(1) - (theta[:, :3] ** 2).sum(1) / (2 * 1.5**2)
+        return np.where((theta[:, 3] > 0) & (theta[:, 3] < 0.95), fit, -np.inf)
+
+    truth = np.array([0.8, 0.6, -0.3, 0.45])
+    y = simulate(truth[None], np.random.default_rng(4))[0]
+    prior = dict.fromkeys(("level", "sine", "cosine"), "normal(0, 1.5)")
+    prior |= {"contagion": "uniform(0, 0.95)"}
+    return Problem(prior, simulate, y, exact_draws(log_posterior, truth))
+
+
+_MAKERS = long_regression, garch, logistic, state_space, seasonal_counts
+PROBLEMS = {make.__name__: make for make in _MAKERS}
 PROBLEMS |= {f"regression_{size}": partial(long_regression, size) for size in (1000, 10_000)}
