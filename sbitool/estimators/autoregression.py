@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from itertools import combinations_with_replacement
 
 import torch
@@ -197,4 +198,4 @@ def _exponents(dim: int) -> Tensor:
 
 def _terms(w: Tensor, exponents: Tensor) -> Tensor:
     values = functional.pad(w.clamp(-_REACH, _REACH), (1, 0), value=1.0)
-    return math.prod(values.index_select(-1, factor) for factor in exponents.T)
+    return reduce(torch.mul, (values.index_select(-1, factor) for factor in exponents.T))

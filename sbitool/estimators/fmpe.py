@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .._random import Stream
-from ..data import Layout
 from ..priors.part import normal_log_density
 from .factor import register
-from .inputs import GENTLE, PointNetwork, check_no_density, with_point_sizes
+from .inputs import PointEstimator, PointNetwork
 from .npe import PosteriorEstimator
 from .spec import EstimatorSpec
 
@@ -92,19 +91,11 @@ def _integrate(
 
 
 @register
-class FlowMatchingEstimator(PosteriorEstimator):
+class FlowMatchingEstimator(PointEstimator, PosteriorEstimator):
     """As ``PosteriorEstimator``, with a ``MatchedFlow`` as its density (Dax et al. 2023)."""
 
     kind = "fmpe"
     takes_proposals = False
-    training_defaults = GENTLE
-
-    @classmethod
-    def check(cls, spec: EstimatorSpec) -> None:
-        check_no_density(spec, "FMPE")
-
-    def complete(self, spec: EstimatorSpec, layout: Layout) -> EstimatorSpec:
-        return with_point_sizes(spec)
 
     def build_density(self, features: int) -> MatchedFlow:
         return MatchedFlow(self.dim, features, self.spec)

@@ -7,17 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ..data import Layout
 from ..nets.network import Network, residual_trunk
 from ..nets.program import Program
 from ..priors import Bijection
 from ..priors.part import normal_cdf
+from .base import Estimator
 from .spec import EstimatorSpec
 
 _FLAT_FAMILIES = ("uniform", "loguniform", "integer", "periodic")
 # Steep first layers find fine structure, such as a thin ring, before training would stall.
 _SHARPNESS = 3.0
-# At a flow's learning rate, these networks can stall before they find fine structure.
-GENTLE = {"learning_rate": 3e-3}
 
 
 class ParameterFeatures(nn.Module):
@@ -54,18 +54,24 @@ class ParameterFeatures(nn.Module):
         return (torch.where(self.flat, normal_cdf(u), u) - self.centre) / self.scale
 
 
-def check_no_density(spec: EstimatorSpec, method: str) -> None:
-    if callable(spec.model):
-        raise ValueError(
-            f"{method} trains a network and no density, so it cannot use your own model. "
-            "Use SNPE or NLE."
-        )
+class PointEstimator(Estimator):
+    """A method that trains a ``PointNetwork`` and no density."""
 
+    # At a flow's learning rate, these networks can stall before they find fine structure.
+    training_defaults = {"learning_rate": 3e-3}
 
-def with_point_sizes(spec: EstimatorSpec) -> EstimatorSpec:
-    """``spec`` with the open sizes of a ``PointNetwork`` filled in. Its blocks are transforms."""
-    hidden, blocks = spec.hidden_features or 48, spec.num_transforms or 2
-    return replace(spec, hidden_features=hidden, num_transforms=blocks)
+    @classmethod
+    def check(cls, spec: EstimatorSpec) -> None:
+        if callable(spec.model):
+            raise ValueError(
+                f"{cls.kind.upper()} trains a network and no density, so it cannot use your own "
+                "model. Use SNPE or NLE."
+            )
+
+    def complete(self, spec: EstimatorSpec, layout: Layout) -> EstimatorSpec:
+        """The network's blocks are the spec's transforms."""
+        hidden, blocks = spec.hidden_features or 48, spec.num_transforms or 2
+        return replace(spec, hidden_features=hidden, num_transforms=blocks)
 
 
 class PointNetwork(Network):

@@ -9,20 +9,19 @@ import torch
 from torch import Tensor
 
 from .._torch_settings import own_settings
-from ..data import Dataset, Layout
+from ..data import Dataset
 from ..nets.linear_start import LinearStart
 from ..nets.losses import softened
 from ..priors import BasePrior
 from ..training.rows import Batch
-from .base import Estimator, Objective, likelihood_bias
+from .base import Objective, likelihood_bias
 from .factor import register
-from .inputs import GENTLE, ParameterFeatures, PointNetwork, check_no_density, with_point_sizes
-from .spec import EstimatorSpec
+from .inputs import ParameterFeatures, PointEstimator, PointNetwork
 
 
 @register
 @own_settings
-class RatioEstimator(Estimator):
+class RatioEstimator(PointEstimator):
     """``log p(x | theta) / p(x)``: that of a linear Gaussian fit, plus a residual network.
 
     It is known only up to a term in x, which no posterior depends on.
@@ -31,14 +30,6 @@ class RatioEstimator(Estimator):
     kind = "nre"
     prior_power = 0
     takes_proposals = True
-    training_defaults = GENTLE
-
-    @classmethod
-    def check(cls, spec: EstimatorSpec) -> None:
-        check_no_density(spec, "NRE")
-
-    def complete(self, spec: EstimatorSpec, layout: Layout) -> EstimatorSpec:
-        return with_point_sizes(spec)
 
     def build(self) -> None:
         self.features = ParameterFeatures(self.bijection)
