@@ -138,6 +138,8 @@ class Estimator(Factor):
             u = estimator.unbounded(data.theta)[0]
             estimator.examples = u[torch.arange(_EXAMPLES) % len(u)]
             estimator.fit_start(u, data)
+            if focus is None:  # in rounds it fits well near the observation, whatever else it does
+                estimator.review_start(u, data)
         return estimator.eval()
 
     @classmethod
@@ -186,6 +188,9 @@ class Estimator(Factor):
 
     def fit_start(self, u: Tensor, data: Dataset) -> None:
         """Fit whatever has a closed form, from training rows on the host."""
+
+    def review_start(self, u: Tensor, data: Dataset) -> None:
+        """Undo ``fit_start`` if it would hinder a network that has to serve every x."""
 
     def prepare(self, data: Dataset) -> Batch:
         """Raw rows, on any device, as the arguments of ``batch_loss``. Nothing here is learned.

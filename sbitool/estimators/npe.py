@@ -60,22 +60,23 @@ class PosteriorEstimator(Estimator):
         if self.circle.size:
             u = self.circle.fit(u, self.reader.plain_features(data, self.device))
         if self.summaries.wanted:
-            features = self.reader.plain_features(data, self.device)
-            self.summaries.fit(u, features, self.start)
-            if self._start_hinders(u, features):
-                self.summaries.give_way()
-                self.start = VaryingStart(self.dim, len(self.start.slope))
-                self.start.standardise_only(u)
+            self.summaries.fit(u, self.reader.plain_features(data, self.device), self.start)
         elif self.spec.z_score_theta != "none":
             self.start.fit(u, u[:, :0], shared=self.spec.z_score_theta == "structured")
 
-    def _start_hinders(self, u: Tensor, features: Tensor) -> bool:
-        """Whether the rows are ample, and the fit is too rough to be worth bending into shape."""
-        if len(u) < max(_AMPLE_ROWS, _AMPLE_PER_FEATURE * features.shape[1]):
-            return False
-        z = self.start.standardise(u, self.start.place(self.summaries(features)))[0]
+    def review_start(self, u: Tensor, data: Dataset) -> None:
+        """With ample rows, a rough fit is not worth bending into shape, unless it is thin."""
+        ample = len(u) >= max(_AMPLE_ROWS, _AMPLE_PER_FEATURE * self.reader.plain)
+        if not (ample and self.summaries.wanted):
+            return
+        turns, features = self._prepare_x(data)[:2]
+        u = self.circle(u, turns)[0]
+        z = self.start.standardise(u, self.start.place(features))[0]
         narrowest = torch.linalg.svdvals(self.start.colouring @ colouring_of(u).inverse()).min()
-        return bool(narrowest > _NARROW and (z**4).mean(0).max() > _NEAR_NORMAL)
+        if narrowest > _NARROW and (z**4).mean(0).max() > _NEAR_NORMAL:
+            self.summaries.give_way()
+            self.start = VaryingStart(self.dim, len(self.start.slope))
+            self.start.standardise_only(u)
 
     def _prepare_x(self, data: Dataset) -> Batch:
         plain, *learned = self.reader.prepare(data, self.device)
