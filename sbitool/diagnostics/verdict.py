@@ -30,7 +30,7 @@ from .pairs import Pairs, prepare_pairs
 from .ranks import as_curve
 from .rival import rival_at_observation, rival_overall
 from .statistics import Statistic, check_statistics, own_family
-from .trials import ENOUGH_SETS, OfSets, sets_of_trials
+from .trials import ENOUGH_SETS, OfSets, judge_distance, sets_of_trials
 
 # The most pairs, and the draws for each. More pairs would only find faults too small to matter.
 _BUDGET, _SLOW_BUDGET = (4000, 250), (300, 120)
@@ -256,6 +256,8 @@ class _Check:
             pinned=pinned,
             noise_free=noise_free,
         )
+        if isinstance(self.posterior, OfSets):
+            finding = finding.joined(judge_distance(measures.levels, len(names)))
         if broken := int(measures.broken.sum()):
             summary = (
                 f"The posterior drew NaN or infinite values for {broken} of {len(pairs)} pairs."
