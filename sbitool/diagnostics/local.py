@@ -24,6 +24,9 @@ from .sources import can_retrain, retrained
 _MORE_ROUNDS = "Run infer again with a larger budget."
 _INFLATED = 1.5  # the factor by which stray draws may raise an sd
 _DRAWS, _LEAST_EFFECTIVE = 4096, 20
+# The share of its draws that the weights must be worth. Good posteriors of real data kept over a
+# tenth, and one that was four times too wide a fiftieth.
+_THIN = 0.05
 _UNJUDGED = 0.7  # about the error in width that a check on a few hundred pairs can miss
 _MOST_RETRAINED = 1_000_000  # numbers in the pairs
 _UNSETTLED = 1.3  # in the worst direction; on Gaussian models, which settle early, it reached 1.14
@@ -66,7 +69,7 @@ def remembered_doubts(posterior: Adapter, noise_free: bool) -> Iterator[Finding]
 def doubts_after_rounds(
     posterior: Adapter, observed: Dataset, draws: np.ndarray, simulated: np.ndarray
 ) -> Iterator[Finding]:
-    """Whether the weights favour stray ``draws``, and whether flow and likelihood agree."""
+    """Whether the weights are thin or favour stray ``draws``, and flow and likelihood agree."""
     if not isinstance(posterior, Own) or not (capped := parts_of(posterior.product, Capped)):
         return
     names = posterior.posterior.names
@@ -77,6 +80,18 @@ def doubts_after_rounds(
             f"simulation, and these raise the sd up to {inflation.max():.2g} times."
         )
         yield Finding("warn", summary, f"Quote quantiles, not sds. {_MORE_ROUNDS}", {})
+    observed = posterior.mended(observed)[0]
+    with torch.no_grad():
+        log_weights = capped[0].given(observed).weighted_draws(_DRAWS, Stream())[1][0]
+    share = float(effective_size(log_weights.nan_to_num(-1e9, -1e9, -1e9))) / _DRAWS
+    summary = (
+        f"Once weighted, the flow's draws are worth {share:.1%} of their number. The flow steered "
+        "the rounds, so few simulations lie where the answer does, and it may be far too wide."
+    )
+    numbers = {"effective_share": share}
+    yield Finding(
+        *(("warn", summary, _MORE_ROUNDS) if share < _THIN else ("pass", "", "")), numbers
+    )
     if len(capped[0].factors) > 2 and (gap := _disagreement(capped[0], observed)).max() > 1:
         apart = [name for name, size in zip(names, gap, strict=True) if size > 1]
         summary = (

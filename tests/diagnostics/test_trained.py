@@ -8,6 +8,10 @@ import torch
 
 from sbitool import SNPE, Prior, SbiWarning, check, infer, load, posterior_nn, simulate
 from sbitool.diagnostics import coverage, tarp
+from sbitool.diagnostics.adapter import adapt
+from sbitool.diagnostics.local import doubts_after_rounds
+from sbitool.posteriors.product import parts_of
+from sbitool.posteriors.proposals import Capped
 from tests.diagnostics.gaussian import Posterior, pairs
 
 
@@ -127,6 +131,14 @@ def test_after_rounds_the_verdict_takes_in_what_is_known_at_the_observation(tmp_
     posterior.record.doubts = {"settling": "It has not settled. Raise the budget."}
     finding = check(posterior, seed=0)["calibration"]
     assert finding.verdict == "warn" and finding.advice == "Raise the budget."
+    # A normal in two dimensions, to the power k, leaves (2 k - 1) / k^2 of its draws: 3%.
+    # The flow's peak is only roughly normal.
+    thin = Capped(list(parts_of(posterior.product, Capped)[0].factors)[:2], [60, 1], 0.0)
+    rows = posterior.held_out[0].numpy()
+    (doubt,) = doubts_after_rounds(
+        adapt(posterior.changed(product=thin)), posterior.observed, rows, rows
+    )
+    assert doubt.verdict == "warn" and 0.01 < doubt.numbers["effective_share"] < 0.05
 
 
 def test_parts_and_context(tmp_path):
