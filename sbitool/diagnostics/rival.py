@@ -73,7 +73,7 @@ def rival_overall(
         p_values = special.ndtr(-saved.mean(0) * math.sqrt(count) / (saved.std(0) + 1e-12))
         clear = p_values * len(tables) * errors.shape[1] < _CHANCE
         factors = np.where(clear, np.sqrt(before.mean(0) / after.mean(0)), 1.0)
-        found.append(_Advantage(what, *np.split(factors, 2)))
+        found.append(_Advantage(what, factors[: len(names)], factors[len(names) :]))
     return _in_words(found, names, skip, _OVERALL, "rival", "")
 
 
