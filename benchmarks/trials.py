@@ -109,7 +109,7 @@ def samplers(folder: Path) -> None:
 def mnle(folder: Path) -> None:
     """Drawing beside ``sbi``'s MNLE, with its default network, sampler and number of chains.
 
-    Only drawing is compared, so its training is cut short. Its chains start at our draws, and
+    Only drawing is compared, so its training is cut short. Its chains start amid our draws, and
     warm up for 25 steps in place of 200, which favours it.
     """
     from sbi.inference import MNLE, MCMCPosterior
@@ -130,15 +130,16 @@ def mnle(folder: Path) -> None:
     with sbi_at_work():
         inference = MNLE(show_progress_bars=False)
         inference.append_simulations(floats(theta, context), floats(x))
-        likelihood = LikelihoodBasedPotential(inference.train(max_num_epochs=10), prior)
+        likelihood = LikelihoodBasedPotential(inference.train(max_num_epochs=3), prior)
         likelihood.set_x(floats(one.trials), x_is_iid=True)
         potential = likelihood.condition_on_theta(floats(one.context), [*range(len(LOW))], prior)
         starts = BoxUniform(*floats(np.quantile(ours, [0.25, 0.75], axis=0)))
         options = {"warmup_steps": 25, "init_strategy": "proposal"}
         theirs = MCMCPosterior(potential, starts, mcmc_transform(prior), **options)
-        draws, seconds = timed(theirs.sample, (1000,), show_progress_bars=False)
+        draws, seconds = timed(theirs.sample, (1000,), floats(one.trials))
     chains = draws.unflatten(0, (theirs.num_chains, -1)).transpose(0, 1)
     say(f"MNLE: {mixing(convergence(chains), seconds)}")
+    say(f"  Were they independent, that would be {len(draws) / seconds:.1f} a second.")
 
 
 def checks(folder: Path, *names: str) -> None:
