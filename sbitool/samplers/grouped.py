@@ -358,7 +358,8 @@ def run_grouped(
                 recent.append(chains.sweep(adapt=True))
                 progress.advance()
             chains.fit(recent)
-    steps, rows = max(-(-max(count, 500) // settings.num_chains), 50), []
+    steps = max(-(-max(count, 500) // settings.num_chains), 50)
+    rows: list[Tensor] = []
     with Progress("MCMC, step", show=show_progress) as progress:
         for thin in [settings.thin] if settings.thin else _THINS:
             recent = []
