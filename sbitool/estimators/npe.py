@@ -69,9 +69,9 @@ class PosteriorEstimator(Estimator):
         ample = len(u) >= max(_AMPLE_ROWS, _AMPLE_PER_FEATURE * self.reader.plain)
         if not (ample and self.summaries.wanted):
             return
-        turns, features = self._prepare_x(data)[:2]
-        u = self.circle(u, turns)[0]
-        z = self.start.standardise(u, self.start.place(features))[0]
+        plain = self.reader.plain_features(data, self.device)
+        u = self.circle(u, self.circle.turns(plain))[0]
+        z = self.start.standardise(u, self.start.place(self.summaries(plain)))[0]
         narrowest = torch.linalg.svdvals(self.start.colouring @ colouring_of(u).inverse()).min()
         if narrowest > _NARROW and (z**4).mean(0).max() > _NEAR_NORMAL:
             self.summaries.give_way()
