@@ -3,10 +3,6 @@
 import re
 from typing import Any, NoReturn
 
-from torch import nn
-
-from .._messages import warn
-
 # They steer how sbi reaches an answer, and not which.
 _TUNING = """activation aggregation_fn algorithm arg_constraints batch_size beta_max beta_min
     classifier classifier_kwargs clip_value component_perturbation components corrector
@@ -29,14 +25,14 @@ _UNUSED = {"metric": "'accuracy'", "num_folds": "1", "permutation": "True"}  # s
 _NONE = "z_score_theta", "z_score_x", "clip_max_norm"  # for which None is a choice
 _NEAREST = {
     "S?NPE_(A|B|PFN)|TabPFNConfig": "NPE, which is SNPE-C",
-    "BNRE|NRE_[AC]": "NRE, with sbitool.check to test its calibration",
+    "BNRE|S?NRE_[AC]|AALR": "NRE, with sbitool.check to test its calibration",
     "NPSE|sde|.*Simformer.*|.*Score.*|.*_score_nn|transformer|ada_mlp|VectorFieldNet": (
         "FMPE, with its own network and its ODE"
     ),
     "guidance_.*": "posterior.native.reweight(prior), for another prior",
     "S?MCABC|S?ABC|SMC": "sbitool.infer, which needs far fewer simulations",
-    "VIPosterior|rejection|SliceSampler.*": "MCMC, whose log_prob is normalised only with NPE",
-    ".*Embedding(1D|2D)?": "the embedding that it chooses from the data, which is no module",
+    "vi|VIPosterior.*|SliceSampler.*": "MCMCPosterior",
+    ".*Embedding(1D|2D)?": "no embedding_net at all: sbitool chooses one from the data",
     "calc_misspecification.*": "sbitool.check(posterior, observed=x_o)",
     "LC2ST_NF|num_folds|permutation|.*_probs_.*": "LC2ST with its defaults, and its p_value",
     "ActiveSubspace": "conditional_corrcoeff",
@@ -62,28 +58,10 @@ def refuse(name: str) -> NoReturn:
     raise Unsupported(f"sbitool lacks sbi's {name}. Its nearest equivalent is {_nearest(name)}.")
 
 
-def substitute(name: str) -> None:
-    """Tell the user that the same posterior is estimated or sampled in another way."""
-    warn(f"In place of sbi's {name}, sbitool reaches the same posterior by {_nearest(name)}.")
-
-
-class ChosenEmbedding(nn.Identity):
-    """Leaves the choice of an embedding to sbitool, when it is given as ``embedding_net``."""
-
-    def __init__(self, *sizes: Any, **options: Any) -> None:
-        super().__init__()
-        substitute(type(self).__name__)
-
-    def forward(self, x: Any) -> NoReturn:
-        refuse(type(self).__name__)
-
-
 def lacking(module: str, name: str) -> type:
     """A stand-in that can be imported, and says what to use instead once it is called."""
     if name.startswith("_") or not any(re.fullmatch(pattern, name) for pattern in _NEAREST):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    if re.fullmatch(".*Embedding(1D|2D)?", name):
-        return type(name, (ChosenEmbedding,), {})
     return type(name, (), {"__init__": lambda *_, **__: refuse(name)})
 
 

@@ -12,7 +12,7 @@ from .._messages import check_choice
 from .._random import Stream
 from .._tensors import as_shape, as_tensor
 from ..posteriors import Posterior, direct
-from ._lacking import substitute, take
+from ._lacking import take
 from ._potentials import BasePotential, EstimatorPotential
 
 _MCMC = "method num_chains warmup_steps thin"
@@ -124,26 +124,6 @@ class NeuralPosterior(Saved):
 
 
 class MCMCPosterior(NeuralPosterior): ...
-
-
-class VIPosterior(MCMCPosterior):
-    """Chains need no training, and serve any observation."""
-
-    def __init__(self, potential_fn: Any, prior: Any = None, **options: Any) -> None:
-        substitute("VIPosterior")
-        super().__init__(potential_fn, prior or potential_fn.prior, **options)
-
-    def train(self, x: Any = None, **options: Any) -> Self:
-        take(options)
-        return self.set_default_x(x)
-
-    def train_amortized(self, theta: Any, x: Any, **options: Any) -> Self:
-        return self.train(**options)
-
-    def evaluate(self, **options: Any) -> None:
-        self.sample((1000,))
-        for name, values in samplers.convergence(self.posterior_sampler.draws[:, :, None]).items():
-            print(f"{name} of 1,000 draws, by parameter: {values[0].tolist()}")
 
 
 class DirectPosterior(NeuralPosterior):

@@ -11,7 +11,7 @@ from .._tensors import as_theta
 from ..data import Origin
 from ..inference.trainer import Trainer
 from . import _posteriors as kinds
-from ._lacking import refuse, substitute, take
+from ._lacking import refuse, take
 from ._posteriors import *  # noqa: F403
 from ._potentials import *  # noqa: F403
 from .neural_nets import as_spec
@@ -36,13 +36,11 @@ class PosteriorParameters(dict):
 
 
 class NPE_C(kinds.Saved):
-    method, is_likelihood, lacked = "npe", False, ""
+    method, is_likelihood = "npe", False
 
     def __init__(
         self, prior: Any = None, network: Any = None, device: Any = "cpu", **options: Any
     ) -> None:
-        if self.lacked:
-            substitute(self.lacked)
         tracker, writer = options.pop("tracker", None), options.pop("summary_writer", None)
         self._log = tracker.log_metric if tracker else writer and writer.add_scalar
         named = take(options, "density_estimator classifier vf_estimator")
@@ -93,8 +91,8 @@ class NPE_C(kinds.Saved):
             options |= options.pop(name) or {}
         ways = "direct", "ode", "sde", "mcmc", "rejection", "importance", "vi"
         way = check_choice("sample_with", options.pop("sample_with", "direct"), ways)
-        if way == "sde" or (way == "rejection" and self.is_likelihood):
-            substitute(way)
+        if way in ("sde", "vi"):
+            refuse(way)
         other = None if prior is None or prior is self._prior else native(prior)
         if self.is_likelihood and (other is not None or self._prior is None):
             ours = density_estimator or self.native.build_posterior().estimator
@@ -103,8 +101,6 @@ class NPE_C(kinds.Saved):
         potential = kinds.EstimatorPotential(ours, prior := prior or self._prior)
         if way == "importance":
             return kinds.ImportanceSamplingPosterior(potential, prior, **options)
-        if way == "vi":
-            return kinds.VIPosterior(potential, prior, **options)
         if way == "mcmc" or self.is_likelihood:
             return kinds.MCMCPosterior(potential, prior, **options)
         return kinds.DirectPosterior(ours, prior, **options)
@@ -122,24 +118,6 @@ class NRE_B(NLE_A):
     method = "nre"
 
 
-class Simformer(FMPE):
-    """Only as an estimator of the posterior of some columns, given the others."""
-
-    lacked = "Simformer"
-
-    def __init__(
-        self, posterior_latent_idx: Any = None, posterior_observed_idx: Any = None, **options: Any
-    ) -> None:
-        if posterior_latent_idx is None or posterior_observed_idx is None:
-            refuse("Simformer for any conditional")
-        self._columns = posterior_latent_idx, posterior_observed_idx
-        super().__init__(**options)
-
-    def append_simulations(self, inputs: Tensor, **options: Any) -> Self:  # type: ignore[override]
-        theta, x = (inputs[:, columns].flatten(1) for columns in self._columns)
-        return super().append_simulations(theta, x, **options)
-
-
 class MarginalTrainer(NPE_C):
     """A density of x alone is a posterior whose observation says nothing."""
 
@@ -154,19 +132,10 @@ class MarginalTrainer(NPE_C):
             return kinds.DirectPosterior(super().train(**options), None).set_default_x([0.0])
 
 
-def _in_place_of(name: str, ours: type[NPE_C]) -> Any:
-    return type(name, (ours,), {"__module__": __name__, "lacked": name})
-
-
 # sbitool's NLE and NPE take discrete entries as they are.
 NPE = SNPE = SNPE_C = APT = MNPE = NPE_C
 NLE = SNLE = SNLE_A = SNL = MNLE = NLE_A
 NRE = SNRE = SNRE_B = SRE = NRE_B
-NPE_A = SNPE_A = _in_place_of("NPE_A", NPE)
-NPE_B = SNPE_B = _in_place_of("NPE_B", NPE)
-NRE_A = SNRE_A = AALR = _in_place_of("NRE_A", NRE)
-NRE_C = SNRE_C = _in_place_of("NRE_C", NRE)
-BNRE, NPSE = _in_place_of("BNRE", NRE), _in_place_of("NPSE", FMPE)
 RejectionPosterior = kinds.ImportanceSamplingPosterior
 DirectPosteriorParameters = VectorFieldPosteriorParameters = PosteriorParameters
 MCMCPosteriorParameters = partial(PosteriorParameters, sample_with="mcmc")

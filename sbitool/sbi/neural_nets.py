@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from .._messages import warn
 from ..estimators import EstimatorSpec
 from ..estimators import posterior_nn as our_nn
-from ._lacking import refuse, substitute, take
+from ._lacking import refuse, take
 
-_SPLINES = "zuko_nsf", "maf_rqs", "mnle", "mnpe", "resnet", "mlp", "transformer", "ada_mlp"
+_SPLINES = "zuko_nsf", "maf_rqs", "mnle", "mnpe", "resnet", "mlp"
 _MODELS = {"zuko_maf": "maf", "made": "maf"} | dict.fromkeys(_SPLINES, "nsf")
 _KEYWORDS = "hidden_features num_transforms num_bins z_score_theta z_score_x embedding_net"
 
@@ -23,7 +23,7 @@ def posterior_nn(model: Any = "nsf", **options: Any) -> EstimatorSpec:
     if model in ("linear", "zuko_ncsf") or options.get("num_components") == 1:
         refuse("linear, Gaussian or circular Estimator")
     if model in ("transformer", "ada_mlp"):
-        substitute(model)
+        refuse(model)
     given = take({k: v for k, v in options.items() if not isinstance(v, nn.Identity)}, _KEYWORDS)
     given = {k: "auto" if v == "transform_to_unconstrained" else v for k, v in given.items()}
     if isinstance(getattr(given.get("embedding_net"), "trial_net", None), FCEmbedding):
@@ -77,7 +77,7 @@ NSFConfig = ZukoNSFConfig = MAFRQSConfig = MixedConfig = MarginalNSFConfig = par
 MAFConfig = ZukoMAFConfig = MADEConfig = MarginalMAFConfig = partial(Config, "maf")
 MDNConfig = partial(Config, "mdn")
 ResNetClassifierConfig = MLPClassifierConfig = MLPConfig = partial(Config, "mlp")
-FlowMatchingConfig = VEScoreConfig = VPScoreConfig = SubVPScoreConfig = MLPConfig
+FlowMatchingConfig = MLPConfig
 TransformerConfig, AdaMLPConfig = partial(Config, "transformer"), partial(Config, "ada_mlp")
 
 

@@ -334,15 +334,10 @@ def test_a_marginal_density():
     assert_exact(estimator.train(max_num_epochs=3).sample((1000,)))
 
 
-def test_another_way_to_the_same_posterior_is_announced(nle):
-    with pytest.warns(sbitool.SbiWarning, match="NPSE.*FMPE"):
-        assert inference.NPSE(PRIOR, vf_estimator=neural_nets.VEScoreConfig()).method == "fmpe"
-    with pytest.warns(sbitool.SbiWarning, match="TransformerEmbedding.*chooses"):
-        network = neural_nets.embedding_nets.TransformerEmbedding(num_attention_heads=2)
-    assert neural_nets.posterior_nn(embedding_net=network).embedding_net is None
-    with pytest.warns(sbitool.SbiWarning, match="VIPosterior.*MCMC"):
-        posterior = nle[0].build_posterior(prior=PRIOR, sample_with="vi", **FEW_CHAINS)
-    assert_exact(posterior.train(x=OBSERVED, n_particles=64).sample((1000,)))
+def test_ways_of_sampling_that_are_lacking_are_refused(nle):
+    with pytest.raises(NotImplementedError, match="MCMCPosterior"):
+        nle[0].build_posterior(prior=PRIOR, sample_with="vi")
+    posterior = nle[0].build_posterior(prior=PRIOR, **FEW_CHAINS).set_default_x(OBSERVED)
     with pytest.raises(NotImplementedError, match="reweight"):
         posterior.sample((5,), guidance_method="prior_guide")
     with pytest.raises(NotImplementedError, match="not normalised"):
@@ -353,9 +348,16 @@ def test_another_way_to_the_same_posterior_is_announced(nle):
     ("call", "advice"),
     [
         (lambda: inference.Simformer(), "FMPE"),
+        (lambda: inference.NPSE(PRIOR), "FMPE"),
+        (lambda: inference.BNRE(PRIOR), "NRE"),
+        (lambda: inference.VIPosterior(None), "MCMCPosterior"),
+        (lambda: neural_nets.embedding_nets.TransformerEmbedding(), "chooses one"),
         (lambda: inference.SMCABC(toy.simulator, PRIOR), "sbitool.infer"),
         (lambda: import_module("sbitool.sbi.analysis.plot").ActiveSubspace(), "conditional_corr"),
-        (lambda: inference.FMPE(PRIOR, neural_nets.VPScoreConfig(net=FCEmbedding(2))), "its own"),
+        (
+            lambda: inference.FMPE(PRIOR, neural_nets.FlowMatchingConfig(net=FCEmbedding(2))),
+            "its own",
+        ),
         (lambda: inference.likelihood_estimator_based_potential(FCEmbedding(2), PRIOR), "NLE or"),
         (lambda: inference.NPE(PRIOR).train(calibration_kernel=abs), "leaving out"),
         (lambda: neural_nets.likelihood_nn("maf", embedding_net=FCEmbedding(2)), "of x"),
