@@ -113,7 +113,8 @@ class _Choice:
         widths = Selection(features, sizes, observed, torch.ones(self.count).double()).path(trusted)
         found.chosen = torch.cat([chosen[chosen < len(allowed)], widths]).unique()
         found.size, found.complete = len(found.chosen), series and self._explained(errors)
-        found.remembered = dict(zip(hashes(self.raw), features[:, found.chosen], strict=True))
+        rows = features[:, found.chosen].detach().numpy()
+        found.remembered = dict(zip(hashes(self.raw), rows, strict=True))
         return found if found.size else None
 
     def _scaled(self, compression: Compression, columns: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,7 +68,8 @@ class Compression(nn.Module):
         self.register_buffer("pilot", torch.zeros(len(self.labels) + 1, dim * bool(self.steps)))
         self.register_buffer("chosen", torch.arange(size))
         self.register_buffer("form", torch.zeros(3 + len(KINDS), dtype=torch.long))
-        self.remembered: dict[int, Tensor] = {}
+        # Arrays, since each row of a tensor would take the whole of it along into a pickle.
+        self.remembered: dict[int, np.ndarray] = {}
 
     def _save_to_state_dict(self, *args: Any) -> None:  # type: ignore[override]
         """``form`` is ``describe`` in numbers, so that a ``state_dict`` needs nothing beside it."""
@@ -102,9 +104,9 @@ class Compression(nn.Module):
             return self(x)
         rows = [self.remembered.get(key) for key in hashes(x)]
         if new := [number for number, row in enumerate(rows) if row is None]:
-            for number, row in zip(new, self(x[new]).cpu(), strict=True):
+            for number, row in zip(new, self(x[new]).detach().cpu().numpy(), strict=True):
                 rows[number] = row
-        return torch.stack(rows).to(self.chosen.device)  # type: ignore[arg-type]
+        return torch.from_numpy(np.array(rows)).to(self.chosen.device)
 
     def _compress(self, x: Tensor) -> Tensor:
         x = self.masked(x)

@@ -1,5 +1,7 @@
 """The closed-form likelihood of a linear series, against the exact one."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,12 @@ def test_it_is_saved_with_the_posterior(misfit, tmp_path):
     posterior, path = misfit[1], tmp_path / "posterior.sbi"
     posterior.save(path)
     assert torch.equal(load(path).sample((50,), seed=0), posterior.sample((50,), seed=0))
+
+
+def test_its_summaries_pickle_in_proportion_to_their_rows(misfit):
+    (compression,) = misfit[1].estimator.reader.compressions.values()
+    rows = compression.remembered
+    assert 0 < len(pickle.dumps(rows)) < len(rows) * (100 + 4 * compression.size)
 
 
 def test_coupled_channels_far_from_zero_get_their_exact_likelihood():
