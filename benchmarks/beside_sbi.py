@@ -108,8 +108,8 @@ def one_round(tasks: list[Task], device: str) -> None:
     )
     for task, row in zip(tasks, scores, strict=True):
         print(f"| {task.name} | {row[0]:.3f} | {row[1]:.3f} |")
-    print(f"mean C2ST: {scores[:, 0].mean():.3f} (below sbi's {scores[:, 1].mean():.3f})")
-    print(f"worst difference: {(scores[:, 0] - scores[:, 1]).max():+.3f} (at most +0.015)")
+    print(f"mean C2ST: {scores[:, 0].mean():.3f}, sbi {scores[:, 1].mean():.3f}")
+    print(f"worst difference: {(scores[:, 0] - scores[:, 1]).max():+.3f}")
 
 
 def in_rounds(task: Task, device: str) -> None:

@@ -71,7 +71,6 @@ def main() -> None:
     for j, name in enumerate(PRIOR):
         scores = (r2_score(theta[:, j], guess) for guess in (ours[:, j, 0], ridge[:, j]))
         print("{:9} {:8.3f} {:9.3f} {:13.1%}".format(name, *scores, covered[:, j].mean()))
-    print("Targets: R² at most 0.03 below ridge's for Omega_m and sigma_8; coverage 87 to 94%.")
 
 
 if __name__ == "__main__":
