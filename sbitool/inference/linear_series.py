@@ -36,7 +36,9 @@ def linearised(posterior: Posterior, data: Dataset, seed: int) -> tuple[Posterio
         likelihood = Autoregression.fitted(data[data.usable() & ~unseen], flow.bijection, frame)
         correction = parts_of(posterior, PriorOverProposal)[0]
         nearby = Nearby(likelihood, likelihood.frame, flow, correction)
-        for share in good_shares(posterior, likelihood, near, stream):
+        shares = good_shares(posterior, likelihood, near, stream)
+        # Unless it beats the flow alone, the form is wrong, and real data would mislead it.
+        for share in shares if 1.0 in shares else ():
             pool = posterior.changed(product=pooled(posterior.product, nearby, share))
             if effective_size(pool.given().weighted_draws(_DRAWS, stream)[1]) >= _LEAST_EFFECTIVE:
                 return pool, share

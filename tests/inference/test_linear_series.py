@@ -10,9 +10,11 @@ from scipy.signal import lfilter
 from sbitool import Prior, Simulator, infer, load
 from sbitool.data import Dataset
 from sbitool.estimators import Autoregression, EstimatorSpec, choosing
+from sbitool.inference import linear_series
 from sbitool.nets.ridge import frame_of
 from sbitool.posteriors.nearby import Nearby, is_near
 from sbitool.posteriors.product import parts_of
+from sbitool.posteriors.proposals import Capped
 
 pytestmark = pytest.mark.filterwarnings("ignore::sbitool.SbiWarning")
 PRIOR = {"lagged": "uniform(-0.9, 0.9)", "sigma": "uniform(0.1, 5)"}
@@ -74,6 +76,15 @@ def test_its_summaries_pickle_in_proportion_to_their_rows(misfit):
     (compression,) = misfit[1].estimator.reader.compressions.values()
     rows = compression.remembered
     assert 0 < len(pickle.dumps(rows)) < len(rows) * (100 + 4 * compression.size)
+
+
+@pytest.mark.parametrize(("shares", "used"), [([0.25, 0.5], False), ([0.75, 1.0], True)])
+def test_it_gets_no_share_unless_it_beats_the_flow_alone(misfit, monkeypatch, shares, used):
+    monkeypatch.setattr(linear_series, "good_shares", lambda *_: shares)
+    posterior = misfit[1]
+    flow = posterior.changed(product=Capped(parts_of(posterior, Capped)[0].factors[:2], [1, 1], 0))
+    data = Dataset.join([rows for rows, _ in posterior.record.proposals])
+    assert linear_series.linearised(flow, data, 0)[1] == (shares[0] if used else 0)
 
 
 def test_coupled_channels_far_from_zero_get_their_exact_likelihood():
