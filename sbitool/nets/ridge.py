@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _PENALTIES = torch.logspace(-7, 2, 28, dtype=torch.float64, device="cpu")
+_CACHED_ERRORS = 2**16
 _FREEDOM = 5.0  # so that a few wild rows decide no comparison
 
 
@@ -55,15 +56,15 @@ def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scores = features @ axes
     gains = 1 / (energy.clamp(min=0) + count * _PENALTIES[:, None])
     fitted = scores.T @ targets
-    slack = (1 - 1 / count - scores**2 @ gains.T).clamp(min=1e-9)
-    losses = [
-        ((targets - scores @ (gain[:, None] * fitted)) / share[:, None]).square().sum(0)
-        for gain, share in zip(gains, slack.T, strict=True)
-    ]
-    best = torch.stack(losses).argmin(0)
+    slack = (1 - 1 / count - gains @ scores.T**2).clamp(min=1e-9)
+    losses = []
+    for some in torch.arange(len(gains)).split(max(1, _CACHED_ERRORS // targets.numel())):
+        errors = (gains[some, None] * fitted.T @ scores.T).sub_(targets.T)
+        losses.append(errors.div_(slack[some, None]).square_().sum(-1))
+    best = torch.cat(losses).argmin(0)
     weights = gains[best].T * fitted
     slope = axes @ weights
-    return slope, mean - offset @ slope, (targets - scores @ weights) / slack[:, best]
+    return slope, mean - offset @ slope, (targets - scores @ weights) / slack[best].T
 
 
 def student_fit(errors: Tensor) -> tuple[float, Tensor]:
@@ -83,10 +84,17 @@ def typical_rows(rows: Tensor, limit: float) -> Tensor:
     """Rows within ``limit`` robust sds in every column; all rows if over 5% would be lost."""
     if rows.shape[1] == 0:
         return torch.ones(len(rows), dtype=torch.bool)
-    distance = (rows - rows.median(0).values).abs()
-    spread = distance.kthvalue(max(1, int(0.9 * len(rows))), 0).values / 1.645
+    distance = (rows - _ranked(rows, (len(rows) + 1) // 2)).abs()
+    spread = _ranked(distance, max(1, int(0.9 * len(rows)))) / 1.645
     typical = ((distance <= limit * spread) | (spread == 0)).all(1)
     return typical if typical.float().mean() >= 0.95 else torch.ones_like(typical)
+
+
+def _ranked(rows: Tensor, rank: int) -> Tensor:
+    """Each column's ``kthvalue``, which NumPy finds several times faster than torch."""
+    columns = rows.detach().T.numpy().copy(order="C")
+    columns.partition(rank - 1)
+    return torch.from_numpy(columns[:, rank - 1])
 
 
 def colouring_of(u: Tensor) -> Tensor:
