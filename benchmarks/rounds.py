@@ -19,17 +19,17 @@ import sbitool
 from . import pelts
 from .tasks import OTHER_TASKS, TASKS, c2st
 
-# At 10,000 simulations: our target, and the benchmark's best method. The last three are from its
-# authors' rerun with sbi 0.23 (github.com/sbi-benchmark/results), which left out sir.
-TARGETS = {
-    "two_moons": (0.528, 0.528),
-    "gaussian_mixture": (0.551, 0.551),
-    "gaussian_linear": (0.536, 0.536),
-    "lotka_volterra": (0.60, 0.738),
-    "slcp": (0.80, 0.713),
-    "gaussian_linear_uniform": (0.523, 0.523),
-    "bernoulli_glm": (0.561, 0.561),
-    "bernoulli_glm_raw": (0.668, 0.668),
+# The benchmark's best method at 10,000 simulations. The last three are from its authors' rerun
+# with sbi 0.23 (github.com/sbi-benchmark/results), which left out sir.
+PUBLISHED = {
+    "two_moons": 0.528,
+    "gaussian_mixture": 0.551,
+    "gaussian_linear": 0.536,
+    "lotka_volterra": 0.738,
+    "slcp": 0.713,
+    "gaussian_linear_uniform": 0.523,
+    "bernoulli_glm": 0.561,
+    "bernoulli_glm_raw": 0.668,
 }
 
 
@@ -52,8 +52,8 @@ def score(name: str, number: int, **options: Any) -> str | float:
     ours = draws(pelts.simulate, pelts.PRIOR, pelts.OBSERVED, seed=number, **options)
     shifts, widths = abs(ours.mean(0) - exact.mean(0)) / exact.std(0), ours.std(0) / exact.std(0)
     return (
-        f"seed {number}: means within {shifts.max():.2f} sd (1), "
-        f"widths {widths.min():.2f} to {widths.max():.2f} times (0.7 to 1.6)"
+        f"seed {number}: means within {shifts.max():.2f} sd, "
+        f"widths {widths.min():.2f} to {widths.max():.2f} times"
     )
 
 
@@ -64,8 +64,8 @@ def plot(curves: dict[str, dict[int, float]], path: str) -> None:
     axes = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
     for axis, (name, curve) in zip(axes, curves.items(), strict=True):
         axis.semilogx(list(curve), list(curve.values()), "o-", color="#0072B2", label="infer")
-        if name in TARGETS:
-            axis.plot(10_000, TARGETS[name][1], "x", color="#D55E00", label="best published")
+        if name in PUBLISHED:
+            axis.plot(10_000, PUBLISHED[name], "x", color="#D55E00", label="best published")
         axis.axhline(0.5, color="grey", linewidth=0.8, linestyle=":")
         axis.set(title=name, xlabel="simulations", ylim=(0.46, 1))
     axes[0].set_ylabel("C2ST (0.5 is exact)")
@@ -95,9 +95,7 @@ def main() -> None:
             print(f"pelts, {budget} simulations", *three, sep="\n  ")
             continue
         mean = curves.setdefault(name, {})[budget] = float(np.mean(three))
-        judged = name in TARGETS and (budget, options.method) == (10_000, "npe")
-        target = f" (at most {TARGETS[name][0]})" if judged else ""
-        print(f"{name}, {budget} simulations: C2ST {mean:.3f}{target}; {np.round(three, 3)}")
+        print(f"{name}, {budget} simulations: C2ST {mean:.3f}; {np.round(three, 3)}")
     if options.plot:
         plot(curves, options.plot)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from .spec import EstimatorSpec
 _AMPLE_ROWS, _AMPLE_PER_FEATURE = 8000, 50
 _NARROW = 0.1  # of the pairs' own width; a network alone is slow to find a thinner direction
 _NEAR_NORMAL = 3.5  # a kurtosis, which is 3 for a normal
+_NEAR_STRAIGHT = 4.5  # straightening a skew leaves heavier tails
 
 
 @register
@@ -40,6 +41,7 @@ class PosteriorEstimator(Estimator):
 
     kind = "npe"
     takes_proposals = compresses = True
+    training_defaults: ClassVar[dict[str, Any]] = {"in_nats": True}
 
     def complete(self, spec: EstimatorSpec, layout: Layout) -> EstimatorSpec:
         return with_sizes(spec)
@@ -73,7 +75,8 @@ class PosteriorEstimator(Estimator):
         u = self.circle(u, self.circle.turns(plain))[0]
         z = self.start.standardise(u, self.start.place(self.summaries(plain)))[0]
         narrowest = torch.linalg.svdvals(self.start.colouring @ colouring_of(u).inverse()).min()
-        if narrowest > _NARROW and (z**4).mean(0).max() > _NEAR_NORMAL:
+        most = torch.where(self.start.skew.straightens, _NEAR_STRAIGHT, _NEAR_NORMAL)
+        if narrowest > _NARROW and ((z**4).mean(0) > most).any():
             self.summaries.give_way()
             self.start = VaryingStart(self.dim, len(self.start.slope))
             self.start.standardise_only(u)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .ridge import Hinges, ridge_weights, robust_ridge, typical_rows
+from .skew import Skew
 
 _MOST_FEATURES = 2000
 _SCALE_ROWS = 4000
@@ -100,10 +101,10 @@ class LinearStart(nn.Module):
 
 
 class VaryingStart(LinearStart):
-    """A ``LinearStart`` whose residuals' sds vary smoothly with the predictions.
+    """A ``LinearStart`` whose residuals' sds and skews vary smoothly with the predictions.
 
     They do near a bound, where the probit stretches, and wherever a noise level is a parameter.
-    A ``place`` is ``(..., 2 d)``: the predictions, then the logs of those factors.
+    A ``place`` is ``(..., 2 d)``: the predictions, then the logs of the sds' factors.
     """
 
     units: Tensor
@@ -111,7 +112,7 @@ class VaryingStart(LinearStart):
 
     def __init__(self, dim: int, features: int) -> None:
         super().__init__(dim, features)
-        self.hinges = Hinges()
+        self.hinges, self.skew = Hinges(), Skew()
         self.register_buffer("units", torch.stack([torch.zeros(dim), torch.ones(dim)]))
         self.register_buffer("growth", torch.zeros(dim, dim + self.hinges.size + 1))
 
@@ -137,7 +138,22 @@ class VaryingStart(LinearStart):
         stretch = (self._log_scale(centres.float()) * helps).sum(1).mean()
         pays = _log_volume(evened) + stretch < _log_volume(residuals)
         self.growth *= helps[:, None] & pays
-        return evened if pays else residuals
+        return self._straighten(evened if pays else residuals, centres.float())
+
+    def _straighten(self, residuals: Tensor, centres: Tensor) -> Tensor:
+        basis = self._basis(centres)
+        self.skew.fit(residuals.float(), basis, _kurtosis(residuals) < _MOST_KURTOSIS)
+        if self.skew.active:
+            straight, log_det = self.skew(residuals, basis)
+            if _log_volume(straight) - log_det.mean() < _log_volume(residuals):
+                return straight
+        self.skew.forget()
+        return residuals
+
+    def _basis(self, centres: Tensor) -> Tensor:
+        estimates = self._standardised(centres)
+        lines = torch.stack([estimates, torch.ones_like(estimates)], -1)
+        return torch.cat([lines, self.hinges(estimates)], -1)
 
     def _standardised(self, centres: Tensor) -> Tensor:
         return ((centres - self.units[0]) / self.units[1]).clamp(-3, 3)
@@ -152,13 +168,20 @@ class VaryingStart(LinearStart):
         return torch.cat([centres, self._log_scale(centres)], 1)
 
     def standardise(self, u: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
-        """``z``, and ``log|dz/du|`` for each place."""
+        """``z``, and ``log|dz/du|``."""
         centre, log_scale = place.chunk(2, -1)
-        return (u - centre) * (-log_scale).exp() @ self.whitening, self.log_det - log_scale.sum(-1)
+        residuals, log_det = (u - centre) * (-log_scale).exp(), self.log_det - log_scale.sum(-1)
+        if self.skew.active:
+            residuals, straightening = self.skew(residuals, self._basis(centre))
+            log_det = log_det + straightening
+        return residuals @ self.whitening, log_det
 
     def restore(self, z: Tensor, place: Tensor) -> Tensor:
         centre, log_scale = place.chunk(2, -1)
-        return torch.addcmul(centre, z @ self.colouring, log_scale.exp())
+        residuals = z @ self.colouring
+        if self.skew.active:
+            residuals = self.skew.inverse(residuals, self._basis(centre))
+        return torch.addcmul(centre, residuals, log_scale.exp())
 
 
 def _log_volume(residuals: Tensor) -> Tensor:

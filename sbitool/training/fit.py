@@ -47,6 +47,11 @@ class FitState:
         return len(self.validation_loss)
 
     @property
+    def gap(self) -> float:
+        """How far the last epoch's validation loss lay above its training loss."""
+        return self.validation_loss[-1] - self.training_loss[-1] if self.epoch else math.inf
+
+    @property
     def summary(self) -> dict[str, Any]:
         return {
             "training_loss": list(self.training_loss),
@@ -121,11 +126,11 @@ class _Run:
 
     def train_epoch(self, rows: Rows) -> float:
         plan, state = self.plan, self.state
-        schedule = []
+        schedule, decay = [], plan.weight_decay(state.gap)
         for i in range(plan.steps):
             step = state.steps + i + 1
             rate = plan.rate(step, state.epoch + i / plan.steps, state.stalled_at)
-            schedule.append(step_rates(step, rate, plan.weight_decay))
+            schedule.append(step_rates(step, rate, decay))
         rates = torch.tensor(schedule, dtype=torch.float32).to(self.device).unbind()
         self.optimizer.put(WEIGHTS)
         self.model.train()
@@ -169,7 +174,7 @@ class _Run:
         margin = 0.02 if state.best_epoch == 0 else 0.0
         if not validation_loss >= state.best_loss + margin:
             self._keep(validation_loss)
-        if validation_loss < state.milestone_loss - plan.LEAST_GAIN:
+        if validation_loss < state.milestone_loss - plan.least_gain:
             state.milestone_loss, state.milestone_epoch = validation_loss, state.epoch
         stale = state.epoch - state.milestone_epoch
         if state.stalled_at is None and stale >= plan.patience:

@@ -10,7 +10,10 @@ from .._messages import check_count, check_positive
 
 @dataclass
 class FitSettings:
-    """What the caller asks for. ``None`` leaves the choice to ``Plan``, or turns clipping off."""
+    """What the caller asks for. ``None`` leaves the choice to ``Plan``, or turns clipping off.
+
+    ``in_nats`` says that the loss is a posterior's ``-log q``, so that its changes have a scale.
+    """
 
     training_batch_size: int | None = None
     learning_rate: float | None = None
@@ -18,6 +21,7 @@ class FitSettings:
     stop_after_epochs: int | None = None
     clip_max_norm: float | None = 2.0
     weight_decay: float | None = None
+    in_nats: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("training_batch_size", "max_num_epochs", "stop_after_epochs"):
@@ -35,7 +39,8 @@ class Plan:
     """
 
     LEAST_RATE = 0.02
-    LEAST_GAIN = 2e-3
+    ROWS_TO_GAUGE = 4000  # with fewer, the validation loss is too noisy to read in nats
+    OVERFIT_GAP = 0.2
     STEPS_OF_PATIENCE = 250
     STEPS_OF_WARM_UP = 50
 
@@ -44,12 +49,20 @@ class Plan:
         self.batch_size = min(settings.training_batch_size or automatic, rows)
         self.steps = math.ceil(rows / self.batch_size)
         self.learning_rate = settings.learning_rate or 5e-3
-        self.weight_decay = 0.1 if settings.weight_decay is None else settings.weight_decay
+        gauged = bool(settings.in_nats) and rows >= self.ROWS_TO_GAUGE
+        self.least_gain = 1e-2 if gauged else 2e-3
+        self.most_weight_decay = 0.1 if settings.weight_decay is None else settings.weight_decay
+        self.eases = gauged and settings.weight_decay is None
         self.clip = settings.clip_max_norm or math.inf
         self.max_epochs = settings.max_num_epochs or min(max(60_000 // self.steps, 20), 3000)
         self.stop_after = settings.stop_after_epochs
         patience = min(math.ceil(self.STEPS_OF_PATIENCE / self.steps), 30)
         self.patience = math.ceil(self.stop_after / 2) if self.stop_after else patience
+
+    def weight_decay(self, gap: float) -> float:
+        """Weaker while validation is within a small ``gap`` of training: nothing overfits yet."""
+        share = min(max(gap / self.OVERFIT_GAP, 0.1), 1.0) if self.eases else 1.0
+        return self.most_weight_decay * share
 
     def decay_epochs(self, stalled_at: int) -> int:
         return max(self.patience, math.ceil(stalled_at / 2))

@@ -10,6 +10,7 @@ from torch import nn
 from sbitool.training import FitSettings, FitState, TensorRows, cuda_graph, fit
 from sbitool.training.cuda_graph import GraphedStep
 from sbitool.training.optimizer import Optimizer, step_rates
+from sbitool.training.settings import Plan
 from tests import toy
 
 
@@ -174,3 +175,17 @@ def test_a_cuda_graph_trains_as_the_plain_step_does(monkeypatch):
         toy.briefly(inference, 3, seed=0)
         losses.append(inference.summary["validation_loss"])
     assert losses[1] == pytest.approx(losses[0], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count", "decays"),
+    [
+        (FitSettings(in_nats=True), 9000, [0.01, 0.05, 0.1]),
+        (FitSettings(in_nats=True), 900, [0.1, 0.1, 0.1]),
+        (FitSettings(in_nats=True, weight_decay=0.4), 9000, [0.4, 0.4, 0.4]),
+        (FitSettings(), 9000, [0.1, 0.1, 0.1]),
+    ],
+)
+def test_weight_decay_eases_only_where_ample_rows_show_no_overfitting(settings, count, decays):
+    plan = Plan(settings, count)
+    assert [plan.weight_decay(gap) for gap in (-1.0, 0.1, 3.0)] == pytest.approx(decays)
