@@ -77,8 +77,7 @@ def mmd(a: Any, b: Any, kernel: str = "gaussian", bandwidth: float | None = None
     a, b = two_samples(a, b, least=2)
     if bandwidth is None:
         some = torch.cat([t[:: len(t) // 500 + 1].cpu().double() for t in (a, b)])
-        distances = torch.pdist(some, p=1 if kernel == "laplace" else 2)
-        bandwidth = float(distances[distances > 0].median().nan_to_num(1.0))
+        bandwidth = _median_distance(some, 1 if kernel == "laplace" else 2)
 
     def total(left: Tensor, right: Tensor) -> Tensor:
         parts = left.split(max(1, _BLOCK // len(right)))
@@ -88,6 +87,31 @@ def mmd(a: Any, b: Any, kernel: str = "gaussian", bandwidth: float | None = None
 
     within = [(total(t, t) - len(t)) / (len(t) * (len(t) - 1)) for t in (a, b)]
     return within[0] + within[1] - 2 * total(a, b) / (len(a) * len(b))
+
+
+def mmd_and_null(observed: Any, simulated: Any, repeats: int) -> tuple[Tensor, Tensor]:
+    """The biased squared MMD of ``k`` observations from the simulations, and ``(repeats,)`` more.
+
+    Each of those sets ``k`` random simulations against the others (Schmitt et al., 2023).
+    """
+    observed, simulated = (rows.cpu() for rows in two_samples(observed, simulated, least=1))
+    few, many = len(observed), len(simulated)
+    if many <= few:
+        raise ValueError(f"There are {few} observations and {many} simulations; expected more.")
+    rows = torch.cat([observed, simulated])
+    kernel = log_kernel(rows, rows, "gaussian", _median_distance(simulated, 2)).exp().double()
+    drawn = torch.rand(repeats, many).argsort(1) < few
+    # An MMD is a quadratic form in weights that sum to 1 on one side, and to -1 on the other.
+    weights = torch.zeros(1 + repeats, few + many, dtype=torch.float64)
+    weights[0, :few], weights[0, few:] = 1 / few, -1 / many
+    weights[1:, few:] = torch.where(drawn, 1 / few, -1 / (many - few))
+    values = (weights @ kernel * weights).sum(1).float()
+    return values[0], values[1:]
+
+
+def _median_distance(rows: Tensor, power: int) -> float:
+    distances = torch.pdist(rows.double(), p=power)
+    return float(distances[distances > 0].median().nan_to_num(1.0))
 
 
 def two_samples(a: Any, b: Any, least: int) -> tuple[Tensor, Tensor]:

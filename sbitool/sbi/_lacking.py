@@ -21,7 +21,8 @@ _TUNING = """activation aggregation_fn algorithm arg_constraints batch_size beta
     show_progress_bar show_progress_bars sigma_max sigma_min solve_schedule steps tail_bound
     target_accept train_schedule use_batch_norm use_batched_sampling use_combined_loss
     validate_args verbosity vi_method x_dist z_score"""
-_UNUSED = {"metric": "'accuracy'", "num_folds": "1", "permutation": "True"}  # sbi's defaults
+# The defaults of sbi, which are what sbitool does.
+_UNUSED = {"metric": "'accuracy'", "num_folds": "1", "permutation": "True", "mmd_mode": "'biased'"}
 _NONE = "z_score_theta", "z_score_x", "clip_max_norm"  # for which None is a choice
 _NEAREST = {
     "S?NPE_(A|B|PFN)|TabPFNConfig": "NPE, which is SNPE-C",
@@ -33,7 +34,7 @@ _NEAREST = {
     "S?MCABC|S?ABC|SMC": "sbitool.infer, which needs far fewer simulations",
     "vi|VIPosterior.*|SliceSampler.*": "MCMCPosterior",
     ".*Embedding(1D|2D)?": "no embedding_net at all: sbitool chooses one from the data",
-    "calc_misspecification.*": "sbitool.check(posterior, observed=x_o)",
+    "mmd_mode": "the biased MMD, or sbitool.check(posterior, observed=x_o)",
     "LC2ST_NF|num_folds|permutation|.*_probs_.*": "LC2ST with its defaults, and its p_value",
     "ActiveSubspace": "conditional_corrcoeff",
     "ConditionedMDN|conditional of.*": "posterior.native.condition({0: value})",

@@ -1,4 +1,4 @@
-"""``sbi.diagnostics``: SBC, TARP and the local classifier test."""
+"""``sbi.diagnostics``: SBC, TARP, and tests of local calibration and of misspecification."""
 
 from types import SimpleNamespace
 from typing import Any, Self
@@ -8,8 +8,9 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from .._messages import check_choice
 from .._random import seeded
-from ..diagnostics import classifiers, tarp
+from ..diagnostics import classifiers, kernels, tarp
 from ._lacking import refuse, take
 from .utils import c2st
 
@@ -72,6 +73,27 @@ def kl_divergence_mc(
     theta = p.sample((num_samples,), **at(p)) if p_samples is None else p_samples
     ratios = p.log_prob(theta, **at(p)) - q.log_prob(theta, **at(q))
     return ratios.mean(), ratios.std() / len(ratios) ** 0.5
+
+
+def calc_misspecification_logprob(
+    x_val: Tensor, x_o: Tensor, estimator: Any, alpha: float = 0.05
+) -> tuple[Tensor, Tensor]:
+    p_value = (estimator.log_prob(x_val) <= estimator.log_prob(x_o).item()).float().mean()
+    return p_value, p_value < alpha
+
+
+def calc_misspecification_mmd(
+    x_obs: Tensor, x: Tensor, inference: Any = None, mode: str = "x_space", **options: Any
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    sizes = {"n_shuffle": 1000, "max_samples": 1000} | take(options, "n_shuffle max_samples")
+    sets = [x_obs, x[: sizes["max_samples"]]]
+    if check_choice("mode", mode, ("x_space", "embedding")) == "embedding":
+        if inference is None:
+            raise ValueError("mode='embedding' needs inference=, the trainer of that embedding.")
+        network = inference.native.build_posterior().estimator
+        sets = [network.summarise(network.reader.observations(rows, None)) for rows in sets]
+    found, null = kernels.mmd_and_null(sets[0], sets[1], sizes["n_shuffle"])
+    return (null >= found).float().mean(), (null, found)
 
 
 class LC2ST:

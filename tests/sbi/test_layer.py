@@ -3,6 +3,7 @@
 import math
 import pickle
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -367,3 +368,36 @@ def test_ways_of_sampling_that_are_lacking_are_refused(nle):
 def test_what_is_lacking_names_its_nearest_equivalent(call, advice):
     with pytest.raises(NotImplementedError, match=advice):
         call()
+
+
+def test_the_mmd_test_of_misspecification_has_the_exact_statistic_and_its_level():
+    torch.manual_seed(0)
+    x, usual = torch.randn(200, 2), torch.randn(3, 2)
+    test = partial(diagnostics.calc_misspecification_mmd, x=x, n_shuffle=300)
+    null, found = test(usual)[1]
+
+    def kernel(a, b):
+        return (-(torch.cdist(a, b) / torch.pdist(x).median()).square() / 2).exp().mean()
+
+    exact = kernel(usual, usual) + kernel(x, x) - 2 * kernel(usual, x)
+    assert float(found) == pytest.approx(float(exact), abs=1e-4)
+    assert null.shape == (300,) and test(usual + 5)[0] == 0
+    p_values = torch.stack([test(torch.randn(3, 2))[0] for _ in range(100)])
+    assert float(p_values.mean()) == pytest.approx(0.5, abs=0.1)
+    assert (p_values < 0.05).sum() <= 12
+    with pytest.raises(ValueError, match="needs inference="):
+        test(usual, mode="embedding")
+
+
+def test_misspecification_shows_in_a_trainer_s_summaries_and_in_a_density():
+    torch.manual_seed(0)
+    theta = PRIOR.sample((300,))
+    trainer, x = inference.NPE(PRIOR, show_progress_bars=False), toy.simulator(theta)
+    trainer.append_simulations(theta, x).train(max_num_epochs=200)
+    centre, far = torch.zeros(1, 2), torch.full((1, 2), 4.0)
+    test = partial(diagnostics.calc_misspecification_mmd, x=x, inference=trainer, mode="embedding")
+    assert test(centre)[0] > 0.5 and test(far)[0] < 0.02
+    normal = td.MultivariateNormal(torch.zeros(2), torch.eye(2))
+    test = partial(diagnostics.calc_misspecification_logprob, normal.sample((4000,)))
+    assert float(test(torch.ones(1, 2), normal)[0]) == pytest.approx(math.exp(-1), abs=0.03)
+    assert test(far, normal)[1]
