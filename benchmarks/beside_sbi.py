@@ -1,12 +1,14 @@
 """SNPE beside ``sbi``: the same pairs, default settings and one thread each, in one run.
 
-Run ``python -m benchmarks.beside_sbi [--device cuda] [--tasks ...] [--rounds]``.
+Run ``python -m benchmarks.beside_sbi [--device cuda] [--tasks ...] [--seeds 2]``, or with
+``--rounds`` or ``--overheads``.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
@@ -64,10 +66,10 @@ def _moved(prior: Any, device: str) -> Any:
     return type(prior)(**arguments, validate_args=False)
 
 
-def run(trainer: Any, task: Task, device: str) -> tuple[float, float, list[np.ndarray]]:
+def run(trainer: Any, task: Task, device: str, seed: int) -> tuple[float, float, list[np.ndarray]]:
     """The seconds to train, the median seconds to draw, and the draws for three observations."""
-    theta, x = (rows.to(device) for rows in task.pairs(BUDGET, 0))
-    torch.manual_seed(0)
+    theta, x = (rows.to(device) for rows in task.pairs(BUDGET, seed))
+    torch.manual_seed(seed)
     training = timed(device, trainer.append_simulations(theta, x).train)[1]
     posterior = trainer.build_posterior()
     observations = [task.reference(number)[0].to(device) for number in (1, 2, 3)]
@@ -79,17 +81,19 @@ def run(trainer: Any, task: Task, device: str) -> tuple[float, float, list[np.nd
     return training, sampling, [draws.cpu().numpy() for draws, _ in results[:3]]
 
 
-def one_round(tasks: list[Task], device: str) -> None:
-    print("| task | train, s | sbi | ratio | 10,000 draws, ms | sbi | ratio |")
-    results = []
-    for task in tasks:
-        ours = run(sbitool.SNPE(task.prior, device=device, show_progress_bars=False), task, device)
+def one_round(tasks: list[Task], device: str, seeds: int) -> None:
+    print("| task | seed | train, s | sbi | ratio | 10,000 draws, ms | sbi | ratio |")
+    results, cases = [], list(itertools.product(tasks, range(seeds)))
+    for task, seed in cases:
+        trainer = sbitool.SNPE(task.prior, device=device, show_progress_bars=False)
+        ours = run(trainer, task, device, seed)
         with sbi_at_work():
-            theirs = run(sbi_trainer(task, device), task, device)
+            theirs = run(sbi_trainer(task, device), task, device, seed)
         results.append((ours, theirs))
         print(
-            f"| {task.name} | {ours[0]:.1f} | {theirs[0]:.0f} | {theirs[0] / ours[0]:.1f} "
-            f"| {1e3 * ours[1]:.1f} | {1e3 * theirs[1]:.0f} | {theirs[1] / ours[1]:.1f} |"
+            f"| {task.name} | {seed} | {ours[0]:.1f} | {theirs[0]:.0f} | {theirs[0] / ours[0]:.1f} "
+            f"| {1e3 * ours[1]:.1f} | {1e3 * theirs[1]:.0f} | {theirs[1] / ours[1]:.1f} |",
+            flush=True,
         )
     for column, what in enumerate(["training", "10,000 draws"]):
         ratio = statistics.geometric_mean(b[column] / a[column] for a, b in results)
@@ -98,14 +102,13 @@ def one_round(tasks: list[Task], device: str) -> None:
     print("| task | C2ST | sbi |")
     pairs = [
         (task.reference(number + 1)[1], draws)
-        for task, sides in zip(tasks, results, strict=True)
+        for (task, _), sides in zip(cases, results, strict=True)
         for side in sides
         for number, draws in enumerate(side[2])
     ]
     # The timing is over, so the classifiers may share the cores.
-    scores = (
-        np.array(Parallel(-1)(delayed(c2st)(*pair) for pair in pairs)).reshape(-1, 2, 3).mean(2)
-    )
+    found = Parallel(-1)(delayed(c2st)(*pair) for pair in pairs)
+    scores = np.reshape(found, (len(tasks), seeds, 2, 3)).mean((1, 3))
     for task, row in zip(tasks, scores, strict=True):
         print(f"| {task.name} | {row[0]:.3f} | {row[1]:.3f} |")
     print(f"mean C2ST: {scores[:, 0].mean():.3f}, sbi {scores[:, 1].mean():.3f}")
@@ -144,7 +147,7 @@ def in_rounds(task: Task, device: str) -> None:
     other -= spent
     print(
         f"rounds on {task.name}: {seconds:.0f} s, sbi {other:.0f} s: {other / seconds:.1f} times "
-        f"faster (at least 5); C2ST {c2st(reference, draws[0]):.3f}, "
+        f"faster; C2ST {c2st(reference, draws[0]):.3f}, "
         f"sbi {c2st(reference, draws[1]):.3f}"
     )
 
@@ -165,7 +168,7 @@ def overheads(device: str) -> None:
         return min(timed("cpu", subprocess.run, command, check=True)[1] for _ in range(5))
 
     ratio = seconds("from sbitool import SNPE") / seconds("import torch")
-    print(f"from sbitool import SNPE: {ratio:.2f} times import torch (at most 1.3)")
+    print(f"from sbitool import SNPE: {ratio:.2f} times import torch")
     with tempfile.TemporaryDirectory() as cache:
         code = (
             f"import os; os.environ['NUMBA_CACHE_DIR'] = {cache!r}; "
@@ -177,17 +180,7 @@ def overheads(device: str) -> None:
     posterior, x = warm_up(device), TASKS["slcp"].pairs(1000, 0)[1]
     many = timed(device, posterior.sample_batched, (1000,), x)[1]
     one = timed(device, posterior.sample, (1_000_000,), x[0])[1]
-    print(f"1,000 draws for each of 1,000: {many / one:.2f} times 1,000,000 for one (at most 2)")
-
-    times: dict[int, list[float]] = {1: [], 2: []}
-    for threads in (1, 2) * 3:
-        torch.set_num_threads(threads)
-        trainer = sbitool.SNPE(TASKS["slcp"].prior, device=device, show_progress_bars=False)
-        trainer.append_simulations(*TASKS["slcp"].pairs(BUDGET, 0))
-        with warnings.catch_warnings(action="ignore"):
-            times[threads].append(timed(device, trainer.train, max_num_epochs=30, seed=0)[1])
-    torch.set_num_threads(1)
-    print(f"training on two threads: {min(times[2]) / min(times[1]):.2f} times one (at most 1)")
+    print(f"1,000 draws for each of 1,000: {many / one:.2f} times 1,000,000 for one")
 
 
 def main() -> None:
@@ -195,6 +188,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tasks", nargs="*", choices=EVERY_TASK, default=list(EVERY_TASK))
     parser.add_argument("--rounds", action="store_true", help="compare whole runs in rounds")
+    parser.add_argument("--overheads", action="store_true", help="time the import and compilation")
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     torch.set_num_threads(1)
     tasks = [EVERY_TASK[name] for name in options.tasks]
@@ -202,10 +197,10 @@ def main() -> None:
     if options.rounds:
         for task in tasks:
             in_rounds(task, options.device)
-        return
-    overheads(options.device)
-    if tasks:
-        one_round(tasks, options.device)
+    elif options.overheads:
+        overheads(options.device)
+    else:
+        one_round(tasks, options.device, options.seeds)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def blended(job: Job, flow: Posterior, data: Dataset, seed: int, last: bool) -> 
             tried[_NETWORK] = network = trainer.train(**options)
     for share, names in _ranked(flow, tried, held_out[:_PAIRS], stream):
         # Where a network disagrees with the flow altogether, the wider flow is the safer answer.
-        if _EMULATOR not in names and not _overlaps(_pool(flow, [network], share), stream):
+        if _EMULATOR not in names and not overlaps(_pool(flow, [network], share), stream):
             continue
         # The held-out rows have had their say, and now teach too.
         if _EMULATOR in names:
@@ -74,11 +74,14 @@ def _emulator(job: Job, flow: Posterior, seed: int, without: Dataset | None = No
     """From all rounds: unlike the flow, it is not hindered by rows that lie far away."""
     data = Dataset.join(job.all_rounds)
     data = data[data.usable()]
-    if without is not None:
-        hashes = (torch.from_numpy(row_hashes(one.theta)).long() for one in (data, without))
-        data = data[~torch.isin(*hashes)]
+    data = data if without is None else apart_from(without, data)
     with quietly(), seeded(seed):
         return Emulator.fitted(data, flow.prior, job.guide.rows if job.guide else None)
+
+
+def apart_from(held_out: Dataset, data: Dataset) -> Dataset:
+    hashes = (torch.from_numpy(row_hashes(one.theta)).long() for one in (data, held_out))
+    return data[~torch.isin(*hashes)]
 
 
 def _pool(flow: Posterior, likelihoods: list[Factor], share: float) -> Posterior:
@@ -89,8 +92,9 @@ def _pool(flow: Posterior, likelihoods: list[Factor], share: float) -> Posterior
 
 
 @torch.no_grad()
-def _overlaps(pool: Posterior, stream: Stream) -> bool:
-    log_weights = pool.given().weighted_draws(_TRIAL_DRAWS, stream)[1]
+def overlaps(pool: Posterior, stream: Stream, draws: int = _TRIAL_DRAWS) -> bool:
+    """Whether enough of the flow's ``draws`` survive the ``pool``'s weights."""
+    log_weights = pool.given().weighted_draws(draws, stream)[1]
     return bool(effective_size(log_weights) >= _LEAST_EFFECTIVE)
 
 

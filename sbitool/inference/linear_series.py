@@ -6,17 +6,16 @@ import torch
 
 from .._messages import quietly
 from .._random import Stream
-from ..data import Dataset, row_hashes
+from ..data import Dataset
 from ..estimators.autoregression import Autoregression
 from ..nets.ridge import frame_of
 from ..posteriors import Posterior
-from ..posteriors.direct import effective_size
 from ..posteriors.nearby import Nearby, is_near
 from ..posteriors.product import parts_of
 from ..posteriors.proposals import PriorOverProposal, pooled
-from .blending import good_shares
+from .blending import apart_from, good_shares, overlaps
 
-_DRAWS, _LEAST_EFFECTIVE = 4096, 40
+_DRAWS = 4096
 _LEAST_PAIRS, _MOST_PAIRS = 20, 600
 
 
@@ -27,19 +26,19 @@ def linearised(posterior: Posterior, data: Dataset, seed: int) -> tuple[Posterio
     long = flow.kind == "npe" and flow.reader.compressions and Autoregression.suits(data.layout)
     if not (long and held_out):
         return posterior, 0.0
-    unseen = torch.isin(*(torch.from_numpy(row_hashes(d.theta)).long() for d in (data, held_out)))
     with quietly():
         frame = frame_of(posterior.draw(posterior.given(), _DRAWS, stream)[0][0].cpu())
         near = held_out[is_near(flow, held_out, frame.to(flow.device)).cpu()][:_MOST_PAIRS]
         if len(near) < _LEAST_PAIRS:
             return posterior, 0.0
-        likelihood = Autoregression.fitted(data[data.usable() & ~unseen], flow.bijection, frame)
+        seen = apart_from(held_out, data[data.usable()])
+        likelihood = Autoregression.fitted(seen, flow.bijection, frame)
         correction = parts_of(posterior, PriorOverProposal)[0]
         nearby = Nearby(likelihood, likelihood.frame, flow, correction)
         shares = good_shares(posterior, likelihood, near, stream)
         # Unless it beats the flow alone, the form is wrong, and real data would mislead it.
         for share in shares if 1.0 in shares else ():
             pool = posterior.changed(product=pooled(posterior.product, nearby, share))
-            if effective_size(pool.given().weighted_draws(_DRAWS, stream)[1]) >= _LEAST_EFFECTIVE:
+            if overlaps(pool, stream, _DRAWS):
                 return pool, share
     return posterior, 0.0

@@ -31,7 +31,7 @@ class Adapted(Capped):
     The flow does not draw, so its weights need no ceiling.
     """
 
-    kind = "undrawn product"
+    kind = "undrawn product"  # its name in saved files
 
     def given(self, observed: Dataset) -> Bound:
         pairs, device = zip(self.factors, self.powers, strict=True), self.bijection.device
