@@ -80,7 +80,7 @@ def speed() -> None:
                 other = timed(theirs.append_simulations(*TASKS[task].pairs(BUDGET, 0)).train)[1]
         print(
             f"{method} on {task}: trained in {seconds:.1f} s, sbi in {other:.1f} s: "
-            f"{other / seconds:.1f} times faster (at least 3)"
+            f"{other / seconds:.1f} times faster"
         )
         if method == "nle":
             _mcmc_speed(ours, theirs, TASKS[task].reference(1)[0])
@@ -102,7 +102,7 @@ def _mcmc_speed(ours: Any, trainer: Any, x: Tensor, count: int = 4000) -> None:
         )
         print(
             f"nle ESS{label}: {own:.0f} in {seconds:.1f} s, sbi {rival:.0f} in {other:.1f} s: "
-            f"{own / seconds / (rival / other):.0f} times as many a second (at least 5)"
+            f"{own / seconds / (rival / other):.0f} times as many a second"
         )
 
 
@@ -122,7 +122,7 @@ def _model_choice() -> None:
     evidence = (after.lgamma() - alpha.lgamma()).sum(2) + alpha.sum(1).lgamma()
     exact = (evidence - after.sum(2).lgamma()).softmax(1)
     found = sbitool.compare_models(models, seed=0, device="cpu").probabilities(x)
-    print(f"model choice: mean error {(found - exact).abs().mean():.3f} (at most 0.05)")
+    print(f"model choice: mean error {(found - exact).abs().mean():.3f}")
 
 
 def _many_trials() -> None:

@@ -23,12 +23,13 @@ from .sources import can_retrain, retrained
 
 _MORE_ROUNDS = "Run infer again with a larger budget."
 _INFLATED = 1.5  # the factor by which stray draws may raise an sd
+_OWNED = 3.0  # likewise for the farthest 1%, which give a Student's t with 3 degrees about 1.2
 _DRAWS, _LEAST_EFFECTIVE = 4096, 20
 # The share of its draws that the weights must be worth. Good posteriors of real data kept over a
 # tenth, and one that was four times too wide a fiftieth.
 _THIN = 0.05
 _UNJUDGED = 0.7  # about the error in width that a check on a few hundred pairs can miss
-_MOST_RETRAINED = 1_000_000  # numbers in the pairs
+_MOST_RETRAINED = 5_000_000  # numbers in the pairs
 _UNSETTLED = 1.3  # in the worst direction; on Gaussian models, which settle early, it reached 1.14
 
 
@@ -50,6 +51,27 @@ def calibration_nearby(measures: Measures, draws: np.ndarray, names: list[str]) 
     summary = f"Among the {len(nearest)} pairs nearest the observation: {finding.summary}"
     advice = "Spend simulations near the observation, with infer(observed=)."
     return Finding("fail", summary, advice, {"nearby": finding.numbers})
+
+
+def doubt_of_tails(draws: np.ndarray, simulated: np.ndarray, names: list[str]) -> Finding | None:
+    """Whether a few draws own an sd, where the data cut off the prior's own heavy tails.
+
+    No number of pairs that a check can afford tests a network that far out.
+    """
+    if not np.isfinite(draws).all():
+        return None
+    ends, before = (np.quantile(rows, [0.005, 0.995], axis=0) for rows in (draws, simulated))
+    inflation = draws.std(0) / (draws.clip(*ends).std(0) + 1e-300)
+    spans = np.ptp(ends, axis=0)
+    owned = (inflation > _OWNED) & (spans > 0) & (_OWNED * spans < np.ptp(before, axis=0))
+    if not owned.any():
+        return None
+    summary = (
+        f"The farthest 1% of the draws of {listed(np.compress(owned, names))} raise the sd up to "
+        f"{inflation[owned].max():.2g} times, and few simulations taught the network such tails."
+    )
+    advice = "Quote quantiles, not sds, or spend simulations in rounds with infer(observed=)."
+    return Finding("warn", summary, advice, {})
 
 
 def as_doubt(warning: str) -> Finding:

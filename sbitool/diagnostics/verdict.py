@@ -273,7 +273,10 @@ class _Check:
     ) -> Iterator[Finding | None]:
         """Of calibration at the one observation, where the posterior has these ``draws``."""
         posterior, pairs = self.posterior, self.pairs
-        yield from local.doubts_after_rounds(posterior, observed, draws, _host(self._behind.theta))
+        simulated = _host(self._behind.theta)
+        yield from local.doubts_after_rounds(posterior, observed, draws, simulated)
+        if not exact:
+            yield local.doubt_of_tails(draws, simulated, pairs.names)
         if pairs.folds is not None:
             yield local.doubt_of_unjudged_blend(posterior, measures, draws)
         if not exact and pairs.proposal is None and not pairs.share_seen:

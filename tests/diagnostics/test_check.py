@@ -7,6 +7,7 @@ import torch
 
 from sbitool import SbiWarning, check
 from sbitool.diagnostics import lc2st, sbc
+from sbitool.diagnostics.local import doubt_of_tails
 from tests.diagnostics.gaussian import (
     SD,
     SHRINK,
@@ -304,3 +305,22 @@ def test_another_toolkits_posterior_gets_parts_and_context():
     assert sbc(Posterior(sample), theta, x, context=context).mean() == pytest.approx(0.5, abs=0.05)
     local = lc2st(Posterior(sample), theta, x, **at, observed_context=0.5, num_permutations=19)
     assert local.p_value > 0.05
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.0, "pass"), (0.003, "warn")])
+def test_a_few_draws_that_own_the_sd_bar_a_pass(share, verdict):
+    def sample(shape, x):
+        draws = x + 0.2 * torch.randn(*shape, *x.shape)
+        return draws + 20 * (torch.rand_like(draws) < share)
+
+    theta = 3 * torch.randn(500, 1)
+    x = theta + 0.2 * torch.randn_like(theta)
+    finding = check(Posterior(sample), theta, x, observed=[0.0], seed=0)["calibration"]
+    assert finding.verdict == verdict
+    assert ("farthest 1%" in finding.summary) == bool(share)
+
+
+def test_a_parameter_that_keeps_its_prior_s_heavy_tails_earns_no_doubt():
+    draws, simulated = np.random.default_rng(0).standard_cauchy((2, 4000, 1))
+    assert doubt_of_tails(draws, simulated, ["scale"]) is None
+    assert doubt_of_tails(draws / 10, simulated, ["scale"]).verdict == "warn"
