@@ -160,11 +160,16 @@ class _Choice:
         found.pilot[chosen] = ridge_weights(features[:, chosen[:-1]], self.u)[0]
         count = min(self.count, _PROBE_ROWS, max(_PROBE_ROWS // 5, budget // 4 // max(self.shape)))
         estimates = found.estimates(self.x[:count], features[:count])
+
+        def loss(*columns: Tensor) -> float:
+            return student_fit(robust_ridge(torch.cat(columns, 1), self.u[:count])[2])[0]
+
         # They alone must come near the statistics: they then stand in for those that real data
-        # would mislead, such as a long autoregression.
-        alone = student_fit(robust_ridge(estimates[:, : self.dim], self.u[:count])[2])[0]
+        # would mislead, such as a long autoregression. To independent draws they must also add.
+        ours, theirs = estimates[:, : self.dim], features[:count, chosen[:-1]]
         rival = student_fit(selection.errors(selection.path(allowed))[:count])[0]
-        if not alone < rival + (_NEAR * self.dim if SERIES in found.kinds else -_LEAST_GAIN):
+        adds = SERIES in found.kinds or loss(ours, theirs) < loss(theirs) - _LEAST_GAIN
+        if not (adds and loss(ours) < rival + _NEAR * self.dim):
             return None
         if self.count > count:
             rest = slice(count, self.count)

@@ -228,13 +228,14 @@ class Trainer(Intake):
                 callbacks[:0] = stack.enter_context(saving)
             show = call.show_progress_bars
             remember = partial(self._remember, *indices, call, goes_on, file)
+            settings = _fit_settings(call, self._method, len(training), state.epoch)
             with self._taking_over(estimator, state, split, remember):
                 fit(
                     estimator,
                     objective.loss,
                     training,
                     validation,
-                    _fit_settings(call, self._method, len(training), state.epoch),
+                    replace(settings, local=self.focus is not None),
                     state=state,
                     callbacks=callbacks,
                     show_progress=self.show_progress_bars if show is None else show,

@@ -45,12 +45,17 @@ class Selection:
     def robust(cls, features: Tensor, targets: Tensor, observed: Tensor | None) -> Selection:
         """Weighs wild rows down, and adds the squares of a first estimate as further columns.
 
-        Without those, statistics would be chosen merely to follow a curve in the targets.
+        Without those, statistics would be chosen merely to follow a curve in the targets. Around an
+        observation, outlying targets count less too: what only they need would mislead real data.
         """
-        plain = cls(features, targets, observed, torch.ones(len(targets)).double())
+        near = torch.ones(len(targets)).double()
+        if observed is not None:
+            near = student_fit(targets - targets.median(0).values)[1]
+        plain = cls(features, targets, observed, near)
         errors = plain.errors(plain.path(torch.ones(plain.size, dtype=torch.bool)))
         curves = quadratic(targets - errors, len(targets))[:, 1 + targets.shape[1] :].clamp(-20, 20)
-        return cls(torch.cat([features, curves], 1), targets, observed, student_fit(errors)[1])
+        weights = near * student_fit(errors)[1]
+        return cls(torch.cat([features, curves], 1), targets, observed, weights)
 
     def path(self, allowed: Tensor, first: int = 0) -> Tensor:
         """The chosen among the ``allowed`` columns, and any past its end; the ``first`` always."""

@@ -13,6 +13,7 @@ class FitSettings:
     """What the caller asks for. ``None`` leaves the choice to ``Plan``, or turns clipping off.
 
     ``in_nats`` says that the loss is a posterior's ``-log q``, so that its changes have a scale.
+    ``local`` says that it serves one observation, where a little overfitting is overconfidence.
     """
 
     training_batch_size: int | None = None
@@ -22,6 +23,7 @@ class FitSettings:
     clip_max_norm: float | None = 2.0
     weight_decay: float | None = None
     in_nats: bool | None = None
+    local: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("training_batch_size", "max_num_epochs", "stop_after_epochs"):
@@ -52,7 +54,7 @@ class Plan:
         gauged = bool(settings.in_nats) and rows >= self.ROWS_TO_GAUGE
         self.least_gain = 1e-2 if gauged else 2e-3
         self.most_weight_decay = 0.1 if settings.weight_decay is None else settings.weight_decay
-        self.eases = gauged and settings.weight_decay is None
+        self.eases = gauged and not settings.local and settings.weight_decay is None
         self.clip = settings.clip_max_norm or math.inf
         self.max_epochs = settings.max_num_epochs or min(max(60_000 // self.steps, 20), 3000)
         self.stop_after = settings.stop_after_epochs

@@ -183,6 +183,7 @@ def test_a_cuda_graph_trains_as_the_plain_step_does(monkeypatch):
         (FitSettings(in_nats=True), 9000, [0.01, 0.05, 0.1]),
         (FitSettings(in_nats=True), 900, [0.1, 0.1, 0.1]),
         (FitSettings(in_nats=True, weight_decay=0.4), 9000, [0.4, 0.4, 0.4]),
+        (FitSettings(in_nats=True, local=True), 9000, [0.1, 0.1, 0.1]),
         (FitSettings(), 9000, [0.1, 0.1, 0.1]),
     ],
 )
