@@ -8,6 +8,7 @@ from scipy.signal import lfilter
 from sbitool import SNPE, Prior, Simulator, infer, load, posterior_nn
 from sbitool.estimators import choosing
 from sbitool.estimators.compression import DRAWS, KINDS, SERIES, STEPS, TREND, Compression
+from sbitool.nets.selection import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore::sbitool.SbiWarning")
 DESIGN = np.random.default_rng(0).normal(size=(600, 3)) + 0.5
@@ -138,3 +139,13 @@ def test_every_reading_gives_the_same_on_any_device(device):
     for rows in (x, x.to(device)):
         found = compression.to(device)(rows)
         assert found.device == device and torch.allclose(found.cpu(), expected, atol=1e-2)
+
+
+def test_around_an_observation_a_statistic_that_only_outlying_rows_need_is_left_out():
+    torch.manual_seed(0)
+    target, stray = torch.randn(2, 20_000, 1)
+    stray = stray * (target.abs() > 2.5)
+    features = torch.cat([target + 0.1 * (torch.randn_like(target) + 1.5 * stray), stray], 1)
+    for observed, expected in ((None, [0, 1]), (torch.tensor([0.1, 0.0]), [0])):
+        chosen = Selection.robust(features, target, observed).path(torch.ones(2, dtype=torch.bool))
+        assert chosen[chosen < 2].tolist() == expected
