@@ -52,7 +52,7 @@ class PosteriorEstimator(Estimator):
         self.circle = Recentring(self.bijection.periodic, plain)
         self.summaries = Summaries(self.dim, plain, wanted=regressed)
         regressors = self.dim if self.summaries.active else plain
-        self.start = VaryingStart(self.dim, regressors if regressed else 0)
+        self.start = VaryingStart(self.dim, regressors if regressed else 0, self.bijection.discrete)
         self.density = self.build_density(self.summaries.size + self.reader.size - plain)
 
     def build_density(self, features: int) -> Any:

@@ -27,13 +27,14 @@ from .finishing import relearned
 from .job import Job
 
 MOST_ENTRIES = 64  # at 100, the likelihood took many times longer than all the rounds
-_EMULATOR, _NETWORK = "an emulator", "a learned likelihood"
+_EMULATOR, _NETWORK, _CLOSED_FORM = "an emulator", "a learned likelihood", "a closed form"
 _ENSEMBLE = 2
 _SHARES = (0.25, 0.5, 0.75, 1.0)
 _PAIRS, _RIVALS = 600, 255
 _LEAST_GAIN = 0.005  # nats
-# In nats over all held-out pairs. A few dozen of them cannot choose, and should leave it the say.
-_EMULATOR_LEAD = 8.0
+# In nats over all held-out pairs. A few dozen of them cannot choose, and should leave the say to
+# a likelihood with few weights.
+_LEAD = 8.0
 _TRIAL_DRAWS, _LEAST_EFFECTIVE = 8192, 40
 
 
@@ -101,7 +102,8 @@ def overlaps(pool: Posterior, stream: Stream, draws: int = _TRIAL_DRAWS) -> bool
 def good_shares(
     posterior: Posterior, likelihood: Factor, held_out: Dataset, stream: Stream
 ) -> list[float]:
-    return [share for share, _ in _ranked(posterior, {_NETWORK: likelihood}, held_out, stream)]
+    """Those of a ``likelihood`` in closed form, best first."""
+    return [share for share, _ in _ranked(posterior, {_CLOSED_FORM: likelihood}, held_out, stream)]
 
 
 @torch.no_grad()
@@ -126,7 +128,7 @@ def _ranked(
 
     def gain(share: float, names: tuple[str, ...]) -> float:
         gains = (share * ratios[names]).log_softmax(1)[:, 0] + math.log(1 + _RIVALS)
-        lead = _EMULATOR_LEAD * share / len(held_out) if _EMULATOR in names else 0.0
+        lead = 0.0 if names == (_NETWORK,) else _LEAD * share / len(held_out)
         return float(gains.clamp(min=-10).mean()) + lead  # so that one wild pair does not decide
 
     ranked = sorted(((gain(*one), one) for one in itertools.product(_SHARES, ratios)), reverse=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -110,8 +112,9 @@ class VaryingStart(LinearStart):
     units: Tensor
     growth: Tensor
 
-    def __init__(self, dim: int, features: int) -> None:
+    def __init__(self, dim: int, features: int, discrete: Sequence[bool] = (False,)) -> None:
         super().__init__(dim, features)
+        self.discrete = discrete  # their residuals are steps, and no smooth skew
         self.hinges, self.skew = Hinges(), Skew()
         self.register_buffer("units", torch.stack([torch.zeros(dim), torch.ones(dim)]))
         self.register_buffer("growth", torch.zeros(dim, dim + self.hinges.size + 1))
@@ -141,8 +144,8 @@ class VaryingStart(LinearStart):
         return self._straighten(evened if pays else residuals, centres.float())
 
     def _straighten(self, residuals: Tensor, centres: Tensor) -> Tensor:
-        basis = self._basis(centres)
-        self.skew.fit(residuals.float(), basis, _kurtosis(residuals) < _MOST_KURTOSIS)
+        basis, smooth = self._basis(centres), ~torch.tensor(self.discrete)
+        self.skew.fit(residuals.float(), basis, smooth & (_kurtosis(residuals) < _MOST_KURTOSIS))
         if self.skew.active:
             straight, log_det = self.skew(residuals, basis)
             if _log_volume(straight) - log_det.mean() < _log_volume(residuals):

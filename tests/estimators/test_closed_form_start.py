@@ -6,12 +6,15 @@ import torch
 from sbitool import Prior, posterior_nn
 from sbitool.estimators import PosteriorEstimator
 
+TWO_NOISES = torch.tensor([[0.03], [0.03], [0.4]]).repeat(3000, 1)
+
 
 @pytest.mark.parametrize(
     ("family", "noise", "rows", "kept"),
     [
-        ("uniform(-1, 1)", 0.3, 9000, False),  # piled against the bounds, and so far from normal
-        ("uniform(-1, 1)", 0.3, 2000, True),
+        ("uniform(-1, 1)", TWO_NOISES, 9000, False),  # heavy tails, and so far from normal
+        ("uniform(-1, 1)", TWO_NOISES[:2000], 2000, True),
+        ("uniform(-1, 1)", 0.3, 9000, True),  # piled against the bounds: a skew, which it follows
         ("uniform(-1, 1)", 0.001, 9000, True),
         ("normal(0, 1)", 0.3, 9000, True),
     ],
