@@ -48,6 +48,8 @@ class Skew(nn.Module):
 
     def fit(self, residuals: Tensor, basis: Tensor, wanted: Tensor) -> None:
         """Maximum likelihood for ``residuals (n, d)``, by Fisher scoring."""
+        if not wanted.any():
+            return
         sds = residuals.square().mean(0).sqrt().clamp(min=1e-12)
         residuals = residuals / sds
         (rows, dim, size), information = basis.shape, torch.tensor(_INFORMATION)
