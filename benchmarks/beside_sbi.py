@@ -6,15 +6,16 @@ import contextlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.distributions import Distribution, Independent, MultivariateNormal
+from torch.distributions import Distribution, Independent, MultivariateNormal, Uniform
 
 import sbitool
+from sbitool.priors import as_prior
 
 from . import problems
 from .exact import limits
@@ -43,8 +44,11 @@ def _elsewhere() -> Iterator[None]:
         yield
 
 
-def _moved(prior: Distribution, device: str) -> Distribution:
-    """sbi needs the prior's own tensors on the device."""
+def _moved(prior: Distribution | Mapping[str, object], device: str) -> Distribution:
+    """sbi needs the prior's own tensors on the device. One by names must be a box."""
+    if isinstance(prior, Mapping):
+        box = as_prior(prior, device).support.base_constraint
+        return Independent(Uniform(box.lower_bound, box.upper_bound, validate_args=False), 1)
     if isinstance(prior, Independent):
         return Independent(_moved(prior.base_dist, device), 1)
     if isinstance(prior, MultivariateNormal):
@@ -72,27 +76,35 @@ def speed(
     budget: int = 10_000,
     device: str = "cpu",
 ) -> Result:
-    """SNPE beside sbi's NPE: the same pairs, a spline flow and default settings each."""
+    """SNPE beside sbi's NPE: the same pairs, a spline flow and default settings each.
+
+    Each reads an image with its own CNN.
+    """
     from sbi.inference import NPE
+    from sbi.neural_nets import posterior_nn
+    from sbi.neural_nets.embedding_nets import CNNEmbedding
 
     problem = problems.named(task, folder)
     pairs = [rows.float().to(device) for rows in problem.pairs(budget, seed)]
-    own = partial(sbitool.SNPE, problem.prior, device=device, **QUIET)
+    is_image = len(shape := tuple(pairs[1].shape[1:])) == 2
+    spec = sbitool.posterior_nn(embedding_net="cnn" if is_image else None)
+    own = partial(sbitool.SNPE, problem.prior, spec, device, **QUIET)
     _train_and_draw(own(), problem, [rows[:200] for rows in pairs], device)  # loads the kernels
     torch.manual_seed(seed)
     ours = _train_and_draw(own(), problem, pairs, device)
     with _elsewhere():
-        other = NPE(_moved(problem.prior, device), "nsf", device=device, **QUIET)
+        net = posterior_nn("nsf", embedding_net=CNNEmbedding(shape)) if is_image else "nsf"
+        other = NPE(_moved(problem.prior, device), net, device=device, **QUIET)
         theirs = _train_and_draw(other, problem, pairs, device)
-    row = {"task": task, "seed": seed}
-    for whose, (training, drawing, draws) in {"": ours, ", sbi": theirs}.items():
+    rows = []
+    for toolkit, (training, drawing, draws) in {"sbitool": ours, "sbi": theirs}.items():
         each = zip(draws, problem.cases, strict=True)
-        score = np.mean([problem.measure(some, case.exact())["c2st"] for some, case in each])
-        row[f"training, s{whose}"] = f"{training:.1f}"
-        row[f"10,000 draws, ms{whose}"] = f"{1e3 * drawing:.1f}"
-        row[f"C2ST{whose}"] = f"{score:.3f}"
+        figures = [problem.measure(some, case.exact()) for some, case in each]
+        row = {"task": task, "seed": seed, "toolkit": toolkit, "training, s": f"{training:.1f}"}
+        row["draws, ms"] = f"{1e3 * drawing:.1f}"
+        rows.append(row | {k: f"{np.mean([one[k] for one in figures]):.3f}" for k in figures[0]})
     ratios = {"training": theirs[0] / ours[0], "drawing": theirs[1] / ours[1]}
-    return {"rows": [row], "times as fast": ratios}
+    return {"rows": rows, "times as fast": ratios}
 
 
 def mnle(folder: Folder, budget: int = 100_000, draws: int = 1000) -> Result:

@@ -10,15 +10,15 @@ from hypothesis import settings
 
 from tests import second_device
 
-# The device must be registered before any test calls backward().
-second_device.install()
+GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+DEVICES = [name for name, present in GPUS.items() if present] or ["second", "second-no-float64"]
+if not any(GPUS.values()):
+    second_device.install()  # before any test calls backward()
 torch.set_num_threads(1)
 os.environ.setdefault("MPLBACKEND", "Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 
-GPUS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-DEVICES = ["second", "second-no-float64", *(name for name, present in GPUS.items() if present)]
 # These have few tests and take long. Begun last, one would leave the other cores idle.
 SLOW_FILES = [
     "test_docs.py",
@@ -71,7 +71,7 @@ def no_figure_outlives_its_test():
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    """Each device besides the CPU: the stand-in with and without float64, and any real GPU."""
+    """A real GPU, or else the stand-in with and without float64."""
     if request.param in GPUS:
         yield torch.empty(0, device=request.param).device
     else:

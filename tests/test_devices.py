@@ -146,14 +146,14 @@ def test_a_graph_that_trains_otherwise_is_rejected(fault, graphs, monkeypatch):
         train_on_images(None)
 
 
-@pytest.mark.parametrize("device", DEVICES[1:], indirect=True)
+@pytest.mark.parametrize("device", DEVICES[-1:], indirect=True)
 def test_the_optimiser_keeps_more_weights_than_mps_can_pad(device):
     model = torch.nn.Linear(257, 257).to(device)
     kept = Optimizer(model, 1.0).rows[WEIGHTS][0]
     assert torch.equal(kept.cpu(), model.weight.cpu())
 
 
-@pytest.mark.parametrize("device", DEVICES[1:], indirect=True)
+@pytest.mark.parametrize("device", DEVICES[-1:], indirect=True)
 def test_a_series_longer_than_mps_can_pad_is_read_as_on_the_cpu(device):
     x = torch.randn(2, 2**16 + 3)
     statistics, embedding = Statistics(x.shape[1:]), SequenceEmbedding(x.shape[1:], False)
@@ -209,7 +209,7 @@ def test_julian_dates_keep_their_spread_in_x(device):
     assert draws.mean(0).tolist() == pytest.approx([0.5, 0], abs=0.05)
 
 
-@pytest.mark.parametrize("device", DEVICES[1:], indirect=True)  # the stand-in once is enough
+@pytest.mark.parametrize("device", DEVICES[-1:], indirect=True)  # the stand-in once is enough
 def test_a_file_from_a_device_opens_where_there_is_none(device, tmp_path):
     inference = toy.trained(None, *toy.pairs(200), 1, density_estimator=SMALL, device=device)
     inference.build_posterior().save(tmp_path / "p.safetensors")
@@ -251,6 +251,7 @@ def test_a_device_that_runs_no_kernel_is_refused_by_name_and_passed_over_by_auto
             raise RuntimeError("no kernel image is available for execution on the device")
         return run(op, args, kwargs)
 
+    second_device.install()
     run = second_device._run
     monkeypatch.setattr(_tensors, "gpus", lambda: [second_device.NAME])
     assert _tensors.resolve_device("auto").type == second_device.NAME

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sbitool.SbiWarning")
 @pytest.fixture
 def steps(monkeypatch):
     """The device of each training step, on a machine where "auto" finds the stand-in."""
+    second_device.install()
     found, step = [], Optimizer.update
 
     def noted(self, rates):

@@ -140,7 +140,7 @@ def test_tf32_does_not_move_a_narrow_posterior(monkeypatch):
             ]
         return run(op, args, kwargs)
 
-    device = second_device.NAME
+    device = second_device.install()
     run, theta = second_device._run, 2 * torch.rand(500, 2) - 1
     x = theta + 5e-4 * torch.randn(500, 2)
     posterior = toy.trained(None, theta, x, 1).build_posterior().to(device)
