@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 
 from ._options import granted_cores
+from ._threads import all_threads
 
 Decorated = TypeVar("Decorated", bound=Callable[..., object])
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -86,7 +87,6 @@ class _ProcessSettings:
 
 class _Held(threading.local):
     settings: _ThreadSettings | None = None  # the user's, while this thread is in our code
-    threads = 0  # torch's, while ``one_thread`` holds
 
 
 _OURS, _process, _held = _ThreadSettings(), _ProcessSettings(), _Held()
@@ -143,7 +143,7 @@ def _name_the_cure(error: Exception, stage: str) -> None:
 @contextmanager
 def user_settings() -> Iterator[None]:
     """Within ``own_settings``, run the user's own function as it would run in their script."""
-    with ExitStack() as undo:
+    with all_threads(), ExitStack() as undo:
         if (settings := _held.settings) is not None:
             _process.leave()
             undo.callback(_process.enter)
@@ -151,26 +151,6 @@ def user_settings() -> Iterator[None]:
             _held.settings = None
             settings.replace(_OURS, undo)
         yield
-
-
-@contextmanager
-def one_thread(wanted: bool = True) -> Iterator[None]:
-    """For many small torch operations, each of which would wait for a thread on a busy core.
-
-    Our own kernels notice such a core, so ``wanted_threads`` stays as it was for them.
-    """
-    threads = torch.get_num_threads()
-    with ExitStack() as undo:
-        if wanted and threads > 1:
-            torch.set_num_threads(1)
-            undo.callback(torch.set_num_threads, threads)
-            undo.callback(setattr, _held, "threads", 0)
-            _held.threads = threads
-        yield
-
-
-def wanted_threads() -> int:
-    return _held.threads or torch.get_num_threads()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

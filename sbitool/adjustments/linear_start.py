@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..regression.ridge import robust_ridge
+from ..regression.ridge import Ridge
 
 _MOST_FEATURES = 2000
 _FEW_ROWS = 0.1  # with under ten rows for each dimension, thin directions arise by chance
@@ -42,7 +42,7 @@ class LinearStart(nn.Module):
             self.intercept = u.mean().expand(u.shape[1]).float().clone()
             self._whiten(u.var() * torch.eye(u.shape[1]))
             return
-        slope, intercept, residuals, tidy = robust_ridge(features, u)
+        slope, intercept, residuals, tidy = Ridge(features).robust(u)
         self.slope, self.intercept = slope.float().contiguous(), intercept.float()
         self._fit_residuals(residuals[tidy], (u - residuals)[tidy])
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._rule import Choice
 from ..priors import Bijection
-from ..regression.ridge import Hinges, predicted, ridge_weights
+from ..regression.ridge import Hinges, Ridge, predicted
 from ..regression.scoring import Residuals, improved
 from .own_units import OwnUnits
 from .varying_start import VaryingStart
@@ -76,7 +76,7 @@ class Location(nn.Module):
         spread = (u - centre).abs().kthvalue(math.ceil(0.9 * len(u)), 0).values / 1.645
         frame = torch.stack([centre, spread.clamp(min=1e-12)])
         target = (u - centre) / frame[1]
-        self.guess, errors = ridge_weights(x, target)
+        self.guess, errors = (ridge := Ridge(x)).weights(target)
         self.bend[:, 0], best = 1, Residuals.of(errors)
         choices = []
         if self.has_residuals:
@@ -85,25 +85,25 @@ class Location(nn.Module):
                 best = self._fit_sizes(target, x, best, choices[-1])
         choices.append(Choice("adjustment", "own units"))
         with choices[-1].trial():
-            best = self._fit_own(u, x, space, frame, best, choices[-1])
+            best = self._fit_own(u, ridge, space, frame, best, choices[-1])
         start.fit_around(u, best, frame)
         return choices + start.choices
 
     def _fit_sizes(self, target: Tensor, x: Tensor, best: Residuals, choice: Choice) -> Residuals:
         guess = predicted(self.guess, x)
-        self.signal, residuals = ridge_weights(self._quadratic(guess), x)
+        self.signal, residuals = Ridge(self._quadratic(guess)).weights(x)
         self.noise = residuals.abs().kthvalue(math.ceil(0.68 * len(x)), 0).values + 1e-3
         evidence = self._evidence(x, guess)
         # The guess was fitted to these targets, and would flatter the errors of left-out rows.
         evidence[:, 2 * x.shape[1] :][:, : self.dim] = 0
-        self.estimate, errors = ridge_weights(evidence, target)
+        self.estimate, errors = Ridge(evidence).weights(target)
         self.improved = improved(best, Residuals.of(errors), choice)
         return best.taking(Residuals.of(errors), self.improved)
 
     def _fit_own(
-        self, u: Tensor, x: Tensor, space: Bijection, frame: Tensor, best: Residuals, choice: Choice
+        self, u: Tensor, x: Ridge, space: Bijection, frame: Tensor, best: Residuals, choice: Choice
     ) -> Residuals:
-        own = _Carried(self.dim, x.shape[1])
+        own = _Carried(self.dim, x.features.shape[1])
         centres, log_widths = own.fit(u, x, space)
         own.frame = torch.cat([frame, log_widths.median(0, keepdim=True).values])
         new = Residuals.of((u - centres) / frame[1], log_widths - own.frame[2])

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from .._rule import winner
+from .._threads import side_by_side
 from ..priors import Bijection
 from ..priors.part import normal_cdf, probit
 from ..priors.units import Units
 from ..regression.polynomial import count_products, degrees, products
-from ..regression.ridge import log_sizes, predicted, student_ridge
+from ..regression.ridge import Ridge, predicted
 from ..regression.scoring import Residuals, improved
 
 _LEVELS = 0.1587, 0.5, 0.8413  # a normal's median, and one sd to either side
@@ -44,20 +45,21 @@ class OwnUnits(nn.Module):
         self.register_buffer("limits", torch.zeros(2, dim))
         self.register_buffer("levels", torch.tensor(_LEVELS)[:, None, None], persistent=False)
 
-    def fit(self, u: Tensor, x: Tensor, space: Bijection) -> tuple[Tensor, Tensor]:
+    def fit(self, u: Tensor, ridge: Ridge, space: Bijection) -> tuple[Tensor, Tensor]:
         """Fit on the host, and return what ``forward`` would if each row had been left out."""
-        some = x[: max(_JUDGES, 10 * x.shape[1])]
-        t = self.units.fit(u, space, lambda t: student_ridge(some, t[: len(some)])[1]).float()
-        self.guess, errors = student_ridge(x, t)
-        fits = [(self.guess, errors)]
+        x = ridge.features.float()
+        some = ridge if len(x) <= (rows := max(_JUDGES, 10 * x.shape[1])) else Ridge(x[:rows])
+        t = self.units.fit(u, space, lambda t: some.student(t)[1], rows).float()
+        self.guess, errors = ridge.student(t)
         # Each term is fitted for every parameter, and the flow meets all that they overfit.
-        for degree in degrees(u.shape[1], len(u) // u.shape[1])[1:]:
-            fits.append(student_ridge(self._design(x, degree), t))
+        higher = degrees(u.shape[1], len(u) // u.shape[1])[:0:-1]
+        fits = side_by_side(lambda degree: Ridge(self._design(x, degree)).student(t), higher)
+        fits = [(self.guess, errors), *reversed(fits)]
         best = winner([Residuals.of(errors).scores() for _, errors in fits])
         (self.mean, errors), self.degree, self.order = fits[best], best + 1, torch.tensor(best + 1)
-        self.log_sd, left_out = log_sizes(x, errors)
+        self.log_sd, left_out = ridge.log_sizes(errors)
         varies = improved(Residuals.of(errors), Residuals.of(errors, left_out))
-        constant, usual = log_sizes(x[:, :0], errors)
+        constant, usual = Ridge(x[:, :0]).log_sizes(errors)
         self.log_sd[:-1] *= varies
         self.log_sd[-1] = self.log_sd[-1].where(varies, constant[0])
         left_out = left_out.where(varies, usual)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._rule import Choice
 from ..priors.part import normal_cdf, normal_log_density, probit
-from ..regression.ridge import predicted, ridge_weights
+from ..regression.ridge import Ridge, predicted
 from ..regression.scoring import Residuals, improved
 
 _MOST_FEATURES = 2000  # as for the other closed forms
@@ -42,11 +42,11 @@ class Rotation(nn.Module):
         with choice.trial():
             angles = math.tau * (normal_cdf(u) - 0.5)
             points = torch.cat([angles.cos(), angles.sin()], 1)
-            weights, errors = ridge_weights(x, points)
+            weights, errors = Ridge(x).weights(points)
             turned = self(u, self._turns(points - errors))[0]
             log_det = normal_log_density(u) - normal_log_density(turned)
-            plain = Residuals.of(ridge_weights(x, u)[1])
-            new = Residuals(ridge_weights(x, turned)[1], log_det)
+            plain = Residuals.of(Ridge(x).weights(u)[1])
+            new = Residuals(Ridge(x).weights(turned)[1], log_det)
             wins = improved(plain, new, choice, self.periodic)
             self.weights[..., wins] = weights.unflatten(1, (2, -1))[..., wins]
         return choice

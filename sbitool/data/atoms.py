@@ -18,8 +18,16 @@ _APART = 4  # steps of the grid
 
 def find_atoms(rows: Tensor) -> tuple[Atom, ...]:
     """Those of host rows. A value of a grid is one only if it stands out from the grid."""
-    columns = enumerate(rows.flatten(1).float().numpy().T)
-    return tuple((entry, value) for entry, column in columns for value in _of_column(column))
+    columns = (table := rows.flatten(1).float()).numpy().T
+    entries = recurring(table, _LEAST_COUNT).nonzero()[:, 0].tolist()
+    return tuple((entry, value) for entry in entries for value in _of_column(columns[entry]))
+
+
+def recurring(table: Tensor, times: int) -> Tensor:
+    """Which columns of a host ``table (n, k)`` have some value at least so many ``times``."""
+    ordered = table.T.numpy().copy(order="C")
+    ordered.sort()
+    return torch.from_numpy((ordered[:, times - 1 :] == ordered[:, : 1 - times]).any(1))
 
 
 def _of_column(column: np.ndarray) -> list[float]:

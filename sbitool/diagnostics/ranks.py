@@ -13,7 +13,7 @@ from .._random import seeded
 from .._tensors import Array, as_theta
 from .._torch_settings import own_settings
 from ..predictive.parts import MOST_FEATURES, host_parts, scaled_entries
-from ..regression.ridge import robust_ridge
+from ..regression.ridge import Ridge
 from .adapter import adapt
 from .blocks import blocks, rows_per_block
 from .pairs import Pairs, independent_rows, prepare_pairs
@@ -148,7 +148,7 @@ def tarp(
 def _references(pairs: Pairs) -> Tensor:
     truth, rows = pairs.theta.cpu().double(), independent_rows(pairs.theta)
     features = scaled_entries(host_parts(pairs.data), MOST_FEATURES)
-    errors = robust_ridge(features[rows], truth[rows])[2]
+    errors = Ridge(features[rows]).robust(truth[rows])[2]
     # Another pair's error keeps the centre off the posterior's own, where a shift would hide.
     centres = truth[rows] - errors + errors[torch.randperm(len(rows))]
     # Rows that share a theta would give it away to each other, so they get another pair's theta.

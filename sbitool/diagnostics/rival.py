@@ -21,7 +21,7 @@ from .._rule import Choice
 from ..data import Dataset
 from ..predictive.parts import scaled, scaled_entries
 from ..regression.polynomial import degrees, products
-from ..regression.ridge import robust_ridge
+from ..regression.ridge import Ridge
 from ..regression.scaling import Scaler
 from ..summaries import Pairs, candidates
 from .adapter import ENOUGH_PAIRS
@@ -88,7 +88,7 @@ class Rival(Check):
         tables[_ENTRIES] = scaled(tables[_ENTRIES] / widths)
         before, found, least = (errors - errors.mean(0)) ** 2 + 1e-6, {}, 1.0
         for what, table in tables.items():
-            after = robust_ridge(torch.cat([table, 3 * own], 1), errors)[2] ** 2 + 1e-6
+            after = Ridge(torch.cat([table, 3 * own], 1)).robust(errors)[2] ** 2 + 1e-6
             scores = (before - after).mean(0) * math.sqrt(count) / ((before - after).std(0) + 1e-12)
             p_values = torch.special.ndtr(-scores) * len(tables) * errors.shape[1]
             factors = (before.mean(0) / after.mean(0)).sqrt()
@@ -149,13 +149,13 @@ def _rivals(tables: dict[str, Tensor], theta: Tensor) -> Iterator[_Rival]:
         return torch.cat([bent(theta), products(bent(theta), 2)], 1)
 
     if tables:  # each parameter's best, side by side
-        misses = [_spread(robust_ridge(one[1:], bent(theta))[2]) for one in tables.values()]
+        misses = [_spread(Ridge(one[1:]).robust(bent(theta))[2]) for one in tables.values()]
         best = [list(tables)[index] for index in torch.stack(misses).argmin(0).unique()]
         yield _Rival(" and ".join(best), torch.cat([tables[what] for what in best], 1), bent)
     # Where the posterior is a thin, curved sheet, what the data fix is no line in theta, but the
     # mean of x that theta implies. A quadratic stands in for it.
     if _BENT in tables and 2 in degrees(theta.shape[1], len(theta)):
-        slope = robust_ridge(terms(theta), tables[_BENT][1:])[0]
+        slope = Ridge(terms(theta)).robust(tables[_BENT][1:])[0]
         yield _Rival(_BENT, tables[_BENT], lambda theta: terms(theta) @ slope, by_parameter=False)
 
 
@@ -191,7 +191,7 @@ def _closing_in(table: Tensor, targets: Tensor, draws: Tensor) -> Iterator[tuple
     while len(rows) >= 2 * _NEIGHBOURS:
         scale = _spread(targets[rows]) + 1e-12 * unit
         wanted = (targets[rows] - targets[rows].median(0).values) / scale
-        slope, intercept, errors, _ = robust_ridge(table[rows + 1], wanted)
+        slope, intercept, errors, _ = Ridge(table[rows + 1]).robust(wanted)
         # A row pulls the fit without it a little the other way. Where x says nothing, that alone
         # would order the rows, and by their theta; a little noise drowns it.
         estimates = wanted - errors + _OUTER * _spread(errors) * torch.randn_like(errors)

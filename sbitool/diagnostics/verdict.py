@@ -11,6 +11,7 @@ from .._messages import check_count
 from .._options import MOST_ROWS
 from .._random import Stream, draw_seed, seeded
 from .._tensors import Array
+from .._threads import one_thread
 from .._torch_settings import own_settings
 from ..posteriors import Posterior
 
@@ -37,6 +38,7 @@ from .trials import sets_of_trials
 
 
 @own_settings
+@one_thread()
 def check(
     posterior: object,
     theta: Array = None,

@@ -16,16 +16,17 @@ from .._options import Json
 from .._random import Stream
 from .._rule import Choice
 from .._tensors import Array, as_theta
-from .._torch_settings import one_thread, own_settings
+from .._threads import one_thread
+from .._torch_settings import own_settings
 from ..data import Dataset, Layout, groups_of
 from ..data.atoms import Atom, find_atoms
 from ..files.tensor_file import checksum
 from ..formats.compression import upgraded
 from ..priors import BasePrior, Bijection, EmpiricalPrior, as_prior, build_bijection
 from ..priors.grid import Grid
-from ..summaries import Focus
+from ..summaries import Focus, Summary
 from ..summaries.compression import Compression, Form
-from ..summaries.entrants import is_long
+from ..summaries.entrants import Entrant, candidates, is_long
 from ..summaries.race import choose
 from ..training.rows import Batch
 from .encoder import Encoder
@@ -84,6 +85,7 @@ class Estimator(Factor):
         training_defaults: Its own ``FitSettings``, for what the user leaves open.
         dim: The number of parameters.
         choices: The summaries and adjustments that were tried for it.
+        tried: The dear summaries as their trials left them, on the host. They are not saved.
         reach: The range of the rows that it learned from, unless it was given only weights.
     """
 
@@ -120,6 +122,7 @@ class Estimator(Factor):
         self.forecasts: tuple[torch.nn.Module, ...] = ()  # likewise; one if the spec predicts
         self.reach: Reach | None = None
         self.choices: list[Choice] = []
+        self.tried: tuple[Summary, ...] = ()
         self.build()
 
     @classmethod
@@ -135,6 +138,7 @@ class Estimator(Factor):
         raise NotImplementedError
 
     @classmethod
+    @one_thread()
     def from_data(
         cls,
         spec: EstimatorSpec,
@@ -147,19 +151,20 @@ class Estimator(Factor):
         """An untrained estimator on the CPU, with its scaling fitted to usable host rows."""
         space = as_prior(EmpiricalPrior(data.theta) if prior is None else prior, "cpu").bijection()
         scaling, chosen = data[: scaling_rows(data.entries)], None
-        choices: list[Choice] = []
+        entrants: list[Entrant] = []
         # A row that is left out of a fit says nothing while its twin stays in.
         data = data[groups_of(data.theta) == torch.arange(len(data))]
-        with torch.no_grad(), one_thread(len(data) * data.entries < 2**20):
-            if compress and cls.compresses:
-                chosen, choices = _summaries(spec, data, space, focus)
+        if compress and cls.compresses:
+            with torch.no_grad():
+                chosen, entrants = _summaries(spec, data, space, focus)
         short = (name for name, rows in scaling.x.items() if rows[0].numel() <= _MOST_MARKED)
         atoms = {name: find_atoms(scaling.x[name]) for name in short if cls.marks_atoms}
         estimator = cls(spec, space, _with_atoms(data.layout, atoms), names, chosen)
-        estimator.choices = choices
+        estimator.choices = [one.choice for one in entrants]
+        estimator.tried = tuple(one.summary for one in entrants if one.summary.dear)
         estimator.grid = grid if (grid := Grid(data.theta, space)).levels else None
         data = data if chosen else data[: len(scaling)]
-        with torch.no_grad(), one_thread(len(data) * data.entries < 2**20):
+        with torch.no_grad():
             estimator.reader.fit(scaling)
             if estimator.entries is not None:
                 estimator.entries.fit(scaling)
@@ -306,13 +311,14 @@ class Estimator(Factor):
 
 def _summaries(
     spec: EstimatorSpec, data: Dataset, space: Bijection, focus: Focus | None
-) -> tuple[Compression | None, list[Choice]]:
+) -> tuple[Compression | None, list[Entrant]]:
     """Of the user's own, and of each long part of x that they left to us."""
     # Gaps can be allowed for only where it is known which they will be.
     gaps = any(field.missing and (field.ragged or not focus) for field in data.layout.x.values())
     if gaps or spec.robust or {spec.z_score_x, spec.z_score_theta} - {"auto", "independent"}:
         reason = "No summary is read with robust, with unknown gaps, or with another z_score."
-        return None, [Choice("summary", name, reason=reason) for name in spec.summaries]
+        own = candidates(data.layout, space.dim, [], spec.summaries)
+        return None, [Entrant(one, reason) for one in own]
     fields = data.layout.x.items()
     parts = [name for name, one in fields if is_long(one) and spec.embedding("x", name) is None]
     return choose(data, space, parts, spec.summaries, focus)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nets import ResidualMLP
-from ..regression.ridge import ridge_weights
+from ..regression.ridge import Ridge
 from ..regression.scaling import Scaler
 from ..training import FitSettings, TensorRows, fit
 
@@ -44,7 +44,7 @@ class GaussianByContext(nn.Module):
         self.scaler.fit(context, logs=False)
         theta, context, z = scaling(theta), self.scaler(context), z.float()
         self.examples = theta[torch.arange(_PARAMETER_ROWS) % len(theta)]
-        self.slopes, errors = ridge_weights(self._terms(theta, context), z)
+        self.slopes, errors = Ridge(self._terms(theta, context)).weights(z)
         self.unit = errors.abs().mean(0).clamp(min=1e-6)
         inputs, errors = torch.cat([theta, context], 1), errors / self.unit
         held = max(len(z) // 10, 1)

@@ -13,6 +13,7 @@ from .._random import Stream
 from .._torch_settings import own_settings
 from ..adjustments.linear_start import LinearStart
 from ..data import Dataset, Layout
+from ..data.atoms import recurring
 from ..nets.losses import DensityTerms, density_loss, softened
 from ..training.rows import Batch
 from .base import Estimator
@@ -43,7 +44,9 @@ class Cells(nn.Module):
 
     def fit(self, x: Tensor) -> None:
         """``x`` has NaN for its atoms."""
-        for index, column in enumerate(x.flatten(1).double().T):
+        x = x.flatten(1).double()
+        odd = recurring(x, 3) | x.isnan().any(0) | (x == x.round()).all(0)
+        for index, column in zip(odd.nonzero()[:, 0], x[:, odd].T, strict=True):
             values, counts = column[~column.isnan()].unique(return_counts=True)
             if len(values) <= 1:
                 self.least[index] = 1.0
@@ -113,8 +116,8 @@ class LikelihoodEstimator(Estimator):
         parts = [one.without_atoms(data.x[one.name]).double() for one in self.modelled.encoders]
         self.cells.fit(self._side_by_side(parts))  # a flag is a constant, and gets a width of 1
         inputs = self.features(u, self.bijection), self.known.plain_features(data, self.device)
-        cells = self._cells(data)
-        self.start.fit(_spread(*cells), torch.cat(inputs, 1))
+        cells = middles, widths = self._cells(data)
+        self.start.fit(middles + _spread(widths), torch.cat(inputs, 1))
         if isinstance(self.density, MixedDensity):
             self.density.fit(*cells, self.start.colouring.norm(dim=0))
 
@@ -154,18 +157,23 @@ class LikelihoodEstimator(Estimator):
     def prepare(self, data: Dataset) -> Batch:
         features = self.features(self.bijection.unbounded(data.theta), self.bijection)
         plain, *learned = self.known.prepare(data, self.device)
-        cells: Batch = self._cells(data)
+        (middles, widths), inputs = self._cells(data), torch.cat([features, plain], 1)
         if isinstance(self.density, MixedDensity):
-            cells = (self.density.places(*cells),)
-        return torch.cat(cells, 1), torch.cat([features, plain], 1), *learned
+            return self.density.places(middles, widths), inputs, *learned
+        z = self.start(middles, self.start.centre(inputs))
+        has_cells = self._has_atoms or (self.cells.step + self.cells.least).any()
+        return torch.cat([z, widths], 1) if has_cells else z, inputs, *learned
 
     @density_loss
     def batch_loss(self, *batch: Tensor) -> DensityTerms | Tensor:
         cells, *inputs = batch
-        centre, context = self.start.centre(inputs[0]), self.known.embed(*inputs)
+        context = self.known.embed(*inputs)
         if isinstance(self.density, MixedDensity):
+            centre = self.start.centre(inputs[0])
             return softened(-self.density.log_prob(cells, context, centre), self.size)
-        z = self.start(_spread(*cells.chunk(2, 1)), centre)
+        z, widths = cells.tensor_split([self.size], 1)
+        if widths.shape[1]:
+            z = torch.addmm(z, _spread(widths), self.start.whitening)
         return DensityTerms(self.density, z[:, None], context, self.start.log_det.expand(len(z), 1))
 
     def encode(self, observed: Dataset) -> Tensor:
@@ -262,5 +270,5 @@ def _unsupported(asked: str) -> ValueError:
     )
 
 
-def _spread(middles: Tensor, widths: Tensor) -> Tensor:
-    return torch.addcmul(middles, widths, torch.rand_like(middles) - 0.5)
+def _spread(widths: Tensor) -> Tensor:
+    return torch.rand_like(widths).sub_(0.5).mul_(widths)

@@ -19,6 +19,7 @@ from .._messages import TrainingWarning, say, warn
 from .._options import Json, TrainOptions
 from .._random import Stream, draw_seed, seeded
 from .._tensors import Device
+from .._threads import one_thread
 from .._torch_settings import own_settings
 from ..data import LEAST_ROWS, Dataset, Layout, Origin, row_hashes
 from ..data.training_set import Split
@@ -183,6 +184,7 @@ class Learner(Intake):
         warn(f"{message} to go on.")
         return True
 
+    @one_thread()
     def _train(
         self, call: TrainOptions, wanted: Tensor, seed: int, file: Checkpoint | None
     ) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._tensors import Constant
+from .._threads import side_by_side
 from ..data import Dataset, Layout
 from ..estimators.factor import Bound, register
 from ..priors import Bijection
@@ -24,6 +25,7 @@ _NEAR = 5.0  # likewise: how far the rows that count most reach
 _MOST_CHANNELS, _LEAST_STEPS = 4, 32
 _MOST_DEGREE, _MOST_WEIGHTS = 3, 1500
 _PRICE, _SHRINKINGS = 1.0, 10  # that price drops a weight within two standard errors of 0
+_LOST = 1e-4
 _MOST_ENTRIES = 2**22  # enough to pin the weights down, however long the series
 
 
@@ -77,21 +79,21 @@ class Autoregression(Likelihood):
 
     @classmethod
     def fit(cls, pairs: Dataset, setting: Setting) -> Autoregression:
-        most = _MOST_WEIGHTS // 2 if setting.steering else _MOST_WEIGHTS
-        return cls.fitted(pairs, setting.prior.bijection(), setting.frame, most)
+        return cls.fitted(pairs, setting.prior.bijection(), setting.frame, setting.steering)
 
     @classmethod
     @torch.no_grad()
     def fitted(
-        cls, data: Dataset, space: Bijection, frame: Tensor, most: float = _MOST_WEIGHTS
+        cls, data: Dataset, space: Bijection, frame: Tensor, rough: bool = False
     ) -> Autoregression:
         """By least squares on usable host rows, around the posterior that ``frame`` whitens."""
-        data = data[-max(500, _MOST_ENTRIES // data.entries) :]
+        most: float = _MOST_WEIGHTS // 2**rough
+        data = data[-max(500, _MOST_ENTRIES // 4**rough // data.entries) :]
         u, x = space.unconstrain(data.theta.to(space.device))[0].cpu().double(), _by_step(data)
         centre = x[:300].flatten(0, 1).median(0).values
         spread = (x[:300] - centre).abs().mean(1).median(0).values.clamp(min=1e-30)
         blocks = ((x - centre) / spread).split(64)
-        grams, counts = map(torch.cat, zip(*map(_sums, blocks), strict=True))
+        grams, counts = map(torch.cat, zip(*side_by_side(_sums, blocks), strict=True))
         w, exponents = whitened(u, frame.cpu().double()), _exponents(u.shape[1])
         # Far rows would own a polynomial. Weights that depend on theta alone bias nothing.
         near = (-(w / _NEAR).square().mean(1) * u.shape[1] ** 0.5).exp()
@@ -197,7 +199,10 @@ def _sparse(square: Tensor, right: Tensor) -> Tensor:
     """
     weights = _solved(square, right)
     for _ in range(_SHRINKINGS):
-        weights = _solved(square + torch.diag(_PRICE / (weights**2 + 1e-16)), right)
+        # A weight that is this far below its standard error never comes back.
+        alive = (weights**2 * square.diagonal() > _LOST).nonzero()[:, 0]
+        shrunk = square[alive][:, alive] + torch.diag(_PRICE / weights[alive] ** 2)
+        weights = torch.zeros_like(weights).index_put((alive,), _solved(shrunk, right[alive]))
     return weights
 
 

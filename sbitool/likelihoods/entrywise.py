@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from .._threads import side_by_side
 from ..data import Dataset, Layout
 from ..estimators.factor import Bound, Factor, register
+from ..summaries.entrywise import Entrywise
 from ..summaries.entrywise_density import BLOCK, STAGES, EntryDensity
 from ..summaries.entrywise_inputs import is_readable
 from .base import Likelihood, Setting
@@ -21,8 +24,8 @@ _ENTRIES_A_PASS = 20  # that cost as much as a pass of the default flow
 class EntrywiseLikelihood(Likelihood):
     """An ``EntryDensity`` with this ``state``, for data of this ``layout``.
 
-    If the flow reads x through such a density, the two share it. Beyond the region of its pairs it
-    knows nothing, and falls off.
+    If the flow reads x through such a density, the two share it, and one that lost as a summary
+    goes on from its trial. Beyond the region of its pairs it knows nothing, and falls off.
     """
 
     kind = "entrywise likelihood"
@@ -68,10 +71,13 @@ class EntrywiseLikelihood(Likelihood):
             return
         data = Dataset.join([pairs, *setting.wider])
         u = setting.prior.bijection().cpu().unconstrain(data.theta)[0].float()
-        density = EntryDensity(next(iter(data.x)), pairs.layout, u.shape[1], None)
-        for _ in STAGES:
-            density.learn(data, u, len(pairs))
-            yield factor(density), density.stage
+        tried = (one for one in getattr(setting.flow, "tried", ()) if isinstance(one, Entrywise))
+        begun = [copy.deepcopy(one.density) for one in tried if one.density.stage]
+        (density,) = begun or [EntryDensity(next(iter(data.x)), pairs.layout, u.shape[1], None)]
+        for stage in range(density.stage or 1, len(STAGES) + 1):
+            if density.stage < stage:
+                density.learn(data, u, len(pairs))
+            yield factor(density), stage
 
     def given(self, observed: Dataset) -> Bound:
         density, rows = self.density, self.density.encode(observed)
@@ -81,11 +87,14 @@ class EntrywiseLikelihood(Likelihood):
             w = density.whitened(u).expand(len(observed), -1, -1)
             beyond = (w.norm(dim=2) - density.radius).relu()
             w = w * (density.radius / (density.radius + beyond))[..., None]
-            sums, size = [], max(1, points // w.shape[1])
-            for start in range(0, len(w), size):
+            size = max(1, points // w.shape[1])
+
+            def summed(start: int) -> Tensor:
                 some = rows.take(slice(start, start + size))
                 blocks = w[start : start + size, :, None].split(points, 1)
-                sums.append(torch.cat([density.by_step(one, some).sum(2) for one in blocks], 1))
-            return torch.cat(sums) - beyond.square()
+                sums = side_by_side(lambda block: density.by_step(block, some).sum(2), blocks)
+                return torch.cat(sums, 1)
+
+            return torch.cat(side_by_side(summed, range(0, len(w), size))) - beyond.square()
 
         return Bound(log_density)

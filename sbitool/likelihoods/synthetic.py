@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import has_float64
+from .._threads import side_by_side
 from ..data import Dataset, Layout, groups_of
 from ..estimators.base import Estimator
 from ..estimators.factor import Factor, register
@@ -187,7 +188,7 @@ class SyntheticLikelihood(Estimator, Likelihood):
 
     def log_density(self, u: Tensor, encoded: Tensor) -> Tensor:
         blocks = self.features(u, self.bijection).split(max(1, 512 // len(u)), 1)
-        return torch.cat([self._log_density(block, encoded) for block in blocks], 1)
+        return torch.cat(side_by_side(lambda block: self._log_density(block, encoded), blocks), 1)
 
     def _log_density(self, inputs: Tensor, encoded: Tensor) -> Tensor:
         # The basis cancels large terms. In float32 their rounding adds to the doubt.

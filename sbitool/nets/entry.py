@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from .program import Op, Program
 
 _WIDTH = 48  # part of the posterior file's format
 _LEAST_GAIN = 5e-4  # nats a row
+_GROUP = 8  # values that first try to go together
 
 
 class EntryNetwork(Network):
@@ -53,7 +53,9 @@ class EntryNetwork(Network):
         known, kept = context[:, : self.known].double(), torch.ones(self.known, dtype=torch.bool)
         gram = known.T @ known + 1e-6 * len(known) * torch.eye(self.known)
         network, best = self, self.batch_loss(target, context).mean()
-        for gone in _removals(gram, kept):
+
+        def removes(gone: Tensor) -> bool:
+            nonlocal network, best
             rest, fewer = kept.index_fill(0, gone, False), copy.deepcopy(network)
             shares = torch.linalg.solve(gram[rest][:, rest], gram[rest][:, gone]).float()
             for table in fewer._by_known():
@@ -61,6 +63,17 @@ class EntryNetwork(Network):
                 table[gone] = 0.0
             if (loss := fewer.batch_loss(target, context).mean()) < best + _LEAST_GAIN:
                 network, best, kept[gone] = fewer, loss, False
+            return not kept[gone].any()
+
+        groups = list(torch.arange(self.known).split(_GROUP))
+        while groups:
+            if not removes(group := groups.pop()) and len(group) > 1:
+                groups += group.tensor_split(2)
+        # Two values that are alike may cancel.
+        likeness = (gram.square() / gram.diagonal()).fill_diagonal_(-1)
+        for number in kept.nonzero()[:, 0].tolist():
+            if kept[number] and kept.sum() > 1:
+                removes(torch.tensor([number, int(likeness[number].where(kept, -1.0).argmax())]))
         return network._narrowed(kept), kept
 
     def _by_known(self) -> tuple[Tensor, Tensor]:
@@ -75,12 +88,3 @@ class EntryNetwork(Network):
         narrow = EntryNetwork(int(kept.sum()), self.dim)
         narrow.weights.copy_(torch.cat([one.flatten() for one in layers.values()]))
         return narrow
-
-
-def _removals(gram: Tensor, kept: Tensor) -> Iterator[Tensor]:
-    """Each value, then each that is still ``kept`` with the one most like it: two may cancel."""
-    yield from torch.arange(len(gram)).flip(0)[:, None]
-    likeness = (gram.square() / gram.diagonal()).fill_diagonal_(-1)
-    for number in kept.nonzero()[:, 0].tolist():
-        if kept[number] and kept.sum() > 1:
-            yield torch.tensor([number, int(likeness[number].where(kept, -1.0).argmax())])

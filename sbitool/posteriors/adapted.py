@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._random import Stream
-from .._torch_settings import one_thread
+from .._threads import one_thread
 from ..data import Dataset
 from ..estimators import Bound, Factor, register
 from ..samplers.importance import LEAST_EFFICIENCY, fit_proposal

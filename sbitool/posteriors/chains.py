@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._random import Stream, seeded
-from .._torch_settings import one_thread
+from .._threads import one_thread
 from ..samplers import McmcSettings, convergence, find_starts, importance, run_mcmc
 from ..samplers.diagnostics import poor
 from ..samplers.slicing import on_host

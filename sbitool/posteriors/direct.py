@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._messages import Progress
 from .._random import Stream
+from .._threads import one_thread
 from ..estimators import Estimator
 from ..estimators.reach import Objection
 from ..samplers.weights import effective_size, systematic
@@ -51,9 +52,14 @@ def draw_directly(
     given: Conditional, count: int, stream: Stream
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """``(m, count, d)`` draws of ``u``, and the diagnostics of any weights."""
-    propose = partial(given.weighted_draws, stream=stream)
     if isinstance(given.factor, Estimator):
-        return propose(count)[0], {}
+        return given.weighted_draws(count, stream)[0], {}
+    return _resampled(given, count, stream)
+
+
+@one_thread()
+def _resampled(given: Conditional, count: int, stream: Stream) -> tuple[Tensor, dict[str, Tensor]]:
+    propose = partial(given.weighted_draws, stream=stream)
     first = propose(max(2 * count, 4096 // len(given), 256))
     if runs := parts_of(given.factor, WeightedRuns):  # more of their draws would only recur
         u, sizes, _ = _picked(*first, count, stream)

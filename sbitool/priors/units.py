@@ -33,28 +33,29 @@ class Units(nn.Module):
         self.register_buffer("bounds", torch.zeros(2, dim))
         self.frame = Constant(torch.zeros(3, dim))  # centres, spreads, and a theta within bounds
 
-    def fit(self, u: Tensor, space: Bijection, regress: Callable[[Tensor], Tensor]) -> Tensor:
+    def fit(
+        self, u: Tensor, space: Bijection, regress: Callable[[Tensor], Tensor], rows: int
+    ) -> Tensor:
         """Choose by the rule, on the host, and return ``t``.
 
-        ``regress`` gives the left-out errors of the first rows of some ``t``.
+        ``regress`` gives the left-out errors of the first so many ``rows`` of some ``t``.
         """
-        u, kinds = u.double(), torch.full_like(self.kinds, _UNBOUNDED)
+        whole, u, kinds = u.double(), u[:rows].double(), torch.full_like(self.kinds, _UNBOUNDED)
         free = torch.zeros(space.dim, dtype=torch.bool)
         for columns, part in space.placed():
             free[columns] = part.columnwise
         free &= ~(torch.tensor(space.discrete) | torch.tensor(space.periodic))
         t, log_det = self._take(kinds, u, space)
-        errors = regress(t).double()
-        best = Residuals(errors, log_det[: len(errors)])
+        best = Residuals(regress(t).double(), log_det)
         for kind, allowed in (_OWN, free), (_LOG, free & (space.gather("low") >= 0)):
             other, log_det = self._take(kinds.masked_fill(allowed, kind), u, space)
             # A normal prior's own units are those of u.
             allowed = allowed & log_det.isfinite().all(0) & (log_det.std(0) > _NUDGE)
             if allowed.any():
-                new = Residuals(regress(other.where(allowed, t)).double(), log_det[: len(errors)])
+                new = Residuals(regress(other.where(allowed, t)).double(), log_det)
                 wins = improved(best, new, allowed=allowed)
                 best, kinds = best.taking(new, wins), kinds.masked_fill(wins, kind)
-        return self._take(kinds, u, space)[0]
+        return self._take(kinds, whole, space)[0]
 
     def _take(self, kinds: Tensor, u: Tensor, space: Bijection) -> tuple[Tensor, Tensor]:
         """Adopt these ``kinds``, and return ``t`` with ``log|dt/du|``."""

@@ -3,73 +3,124 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
+from .._threads import side_by_side
+
 _PENALTIES = torch.logspace(-7, 2, 28, dtype=torch.float64, device="cpu")
-_CACHED_ERRORS, _JUDGES = 2**16, 2000  # more rows would choose the same penalty
+_BLOCK = 2**17  # entries
+_JUDGES = 2000  # more rows would choose the same penalty
 _FREEDOM = 5.0  # so that a few wild rows decide no comparison
-_MOST_REFITS = 8
+_MOST_REFITS, _SETTLED = 8, 0.01
 _WILD = 6.0  # median errors, or 4 sds of a normal
 _LOG_GAP = 0.41  # between a normal's log mean size and its mean log size
 
 
-def robust_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Regress ``targets (n, d)`` on ``features (n, f)``, leaving out a few wild rows.
+class Ridge:
+    """Regressions on ``features (n, f)``. Those that weigh the rows alike share most of the work.
 
-    Returns the slope, the intercept, each row's error when it is left out of the fit, and a mask
-    of the rows that were used.
+    Each target gets the penalty with the least leave-one-out error.
     """
-    features, targets = features.double(), targets.double()
-    tidy = typical_rows(targets, 20) & typical_rows(features, 8)
-    slope, intercept, errors = _ridge(features[tidy], targets[tidy])
-    still = typical_rows(errors, 10)
-    if not still.all():
-        tidy[tidy.clone()] = still
-        slope, intercept, errors = _ridge(features[tidy], targets[tidy])
-    residuals = targets - features @ slope - intercept
-    residuals[tidy] = errors
-    return slope, intercept, residuals, tidy
+
+    def __init__(self, features: Tensor) -> None:
+        self.features = features.double()
+        self._typical = typical_rows(self.features, 8)
+        self._last: _Rotated | None = None
+
+    def robust(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Regress ``targets (n, d)``, leaving out a few wild rows.
+
+        Returns the slope, the intercept, each row's error when it is left out of the fit, and a
+        mask of the rows that were used.
+        """
+        targets = targets.double()
+        tidy = typical_rows(targets, 20) & self._typical
+        slope, intercept, errors = self._fit(targets, tidy.double())
+        still = typical_rows(errors, 10)
+        if not still.all():
+            tidy[tidy.clone()] = still
+            slope, intercept, errors = self._fit(targets, tidy.double())
+        residuals = targets - self.features @ slope - intercept
+        residuals[tidy] = errors
+        return slope, intercept, residuals, tidy
+
+    def weights(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """``robust`` in float32: the slope with the intercept as its last row, and the errors."""
+        slope, intercept, errors, _ = self.robust(targets)
+        return torch.cat([slope, intercept[None]]).float(), errors.float()
+
+    def student(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """As ``weights``, where many rows may miss by far, as when a peak goes undetected.
+
+        Rows are weighed down by their errors for as long as that sharpens the fit of the others.
+        """
+        targets = targets.double()
+        tidy = (typical_rows(targets, 20) & self._typical).double().clamp(min=1e-9)
+        weights, before = tidy, torch.tensor(math.inf)
+        for _ in range(_MOST_REFITS):
+            slope, intercept, errors = self._fit(targets, weights)
+            typical = _ranked(errors.abs(), (len(errors) + 1) // 2).clamp(min=1e-12)
+            misses = (errors / typical).abs().amax(1) / _WILD
+            if (typical > 0.95 * before).all() or misses.max() < 2:
+                break
+            weights, before = tidy / (1 + misses**4).clamp(max=1e12), typical
+        return torch.cat([slope, intercept[None]]).float(), errors.float()
+
+    def log_sizes(self, errors: Tensor) -> tuple[Tensor, Tensor]:
+        """Regress the log of the mean ``|errors|``: the weights, and each left-out row's value."""
+        sizes = errors.abs().clamp(min=1e-3 * errors.abs().median(0).values + 1e-20)
+        target = sizes.log() + _LOG_GAP
+        for _ in range(3):  # Fisher scoring
+            weights, misses = self.weights(target)
+            left_out = target - misses
+            target = left_out + (sizes / left_out.exp() - 1).clamp(max=4)
+        return weights, left_out
+
+    def _fit(self, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The slope, the intercept, and the left-out errors of the rows that have any weight."""
+        if not (self._last and self._last.weights.equal(weights)):
+            self._last = _Rotated(self.features, weights)
+        return self._last.fit(targets)
 
 
-def ridge_weights(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """``robust_ridge`` in float32: the slope with the intercept as its last row, and the errors."""
-    slope, intercept, errors, _ = robust_ridge(features, targets)
-    return torch.cat([slope, intercept[None]]).float(), errors.float()
+class _Rotated:
+    """The rows with any weight, on their principal axes, where all penalties cost little."""
 
+    def __init__(self, features: Tensor, weights: Tensor) -> None:
+        self.weights, self.used = weights, slice(None) if weights.all() else weights > 0
+        features, weights = features[self.used], weights[self.used]
+        self.shares, self.roots = weights / weights.sum(), weights.sqrt()[:, None]
+        self.offset = self.shares @ features
+        size = max(_BLOCK // (features.shape[1] + 1), features.shape[1])
+        blocks = (features - self.offset).mul_(self.roots).split(size)
+        gram = reduce(Tensor.add_, side_by_side(lambda block: block.T @ block, blocks))
+        energy, self.axes = torch.linalg.eigh(gram)
+        self.scores = torch.cat(side_by_side(lambda block: block @ self.axes, blocks))
+        self.gains = 1 / (energy.clamp(min=0) + weights.sum() * _PENALTIES[:, None])
+        self.slack = (-self.gains @ self.scores.T**2).add_(1 - self.shares).clamp_(min=1e-9)
 
-def student_ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """As ``ridge_weights``, where many rows may miss by far, as when a peak goes undetected.
+    def fit(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scores, gains, slack = self.scores, self.gains, self.slack
+        mean = self.shares @ (targets := targets[self.used])
+        targets = (targets - mean).mul_(self.roots)
+        fitted, judges = scores.T @ targets, slice(None, None, -(-len(targets) // _JUDGES))
 
-    Rows are weighed down by their errors for as long as that sharpens the fit of the others.
-    """
-    features, targets = features.double(), targets.double()
-    tidy = typical_rows(targets, 20) & typical_rows(features, 8)
-    weights, before = tidy + 1e-9, torch.tensor(math.inf)
-    for _ in range(_MOST_REFITS):
-        slope, intercept, errors = _ridge(features, targets, weights.double())
-        typical = _ranked(errors.abs(), (len(errors) + 1) // 2).clamp(min=1e-12)
-        misses = (errors / typical).abs().amax(1) / _WILD
-        if (typical > 0.95 * before).all() or misses.max() < 2:
-            break
-        weights, before = (tidy + 1e-9) / (1 + misses**4).clamp(max=1e12), typical
-    return torch.cat([slope, intercept[None]]).float(), errors.float()
+        def losses(some: Tensor) -> Tensor:
+            errors = (gains[some, None] * fitted.T @ scores[judges].T).sub_(targets[judges].T)
+            return errors.div_(slack[some, None, judges]).square_().sum(-1)
 
-
-def log_sizes(features: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-    """Regress the log of the mean ``|errors|``: the weights, and each left-out row's value."""
-    sizes = errors.abs().clamp(min=1e-3 * errors.abs().median(0).values + 1e-20)
-    target = sizes.log() + _LOG_GAP
-    for _ in range(3):  # Fisher scoring
-        weights, misses = ridge_weights(features, target)
-        left_out = target - misses
-        target = left_out + (sizes / left_out.exp() - 1).clamp(max=4)
-    return weights, left_out
+        penalties = torch.arange(len(gains)).split(max(1, _BLOCK // targets[judges].numel()))
+        best = torch.cat(side_by_side(losses, penalties)).argmin(0)
+        rotated = gains[best].T * fitted
+        slope, errors = self.axes @ rotated, (targets - scores @ rotated) / slack[best].T
+        return slope, mean - self.offset @ slope, errors / self.roots
 
 
 def predicted(weights: Tensor, features: Tensor) -> Tensor:
-    """By what ``ridge_weights`` gives."""
+    """By what ``Ridge.weights`` gives."""
     return torch.addmm(weights[-1], features, weights[:-1])
 
 
@@ -87,29 +138,6 @@ class Hinges(nn.Module):
         return nn.functional.softplus((values[..., None] - self.knots) * self.knots.sign(), beta=4)
 
 
-def _ridge(
-    features: Tensor, targets: Tensor, weights: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target gets the penalty with the least leave-one-out error."""
-    weights = targets.new_ones(len(targets)) if weights is None else weights
-    count, roots = weights.sum(), weights.sqrt()[:, None]
-    mean, offset = weights @ targets / count, weights @ features / count
-    targets, features = (targets - mean).mul_(roots), (features - offset).mul_(roots)
-    energy, axes = torch.linalg.eigh(features.T @ features)
-    scores = features @ axes
-    gains = 1 / (energy.clamp(min=0) + count * _PENALTIES[:, None])
-    fitted = scores.T @ targets
-    slack = (-gains @ scores.T**2).add_(1 - weights / count).clamp_(min=1e-9)
-    losses, judges = [], slice(None, None, -(-len(targets) // _JUDGES))
-    for some in torch.arange(len(gains)).split(max(1, _CACHED_ERRORS // targets[judges].numel())):
-        errors = (gains[some, None] * fitted.T @ scores[judges].T).sub_(targets[judges].T)
-        losses.append(errors.div_(slack[some, None, judges]).square_().sum(-1))
-    best = torch.cat(losses).argmin(0)
-    rotated = gains[best].T * fitted
-    slope = axes @ rotated
-    return slope, mean - offset @ slope, (targets - scores @ rotated) / slack[best].T / roots
-
-
 def student_scores(errors: Tensor) -> tuple[Tensor, Tensor]:
     """Fit a Student's t to ``errors (..., n, d)``.
 
@@ -123,7 +151,9 @@ def student_scores(errors: Tensor) -> tuple[Tensor, Tensor]:
         floor = torch.diag_embed(1e-10 * scatter.diagonal(0, -2, -1) + 1e-30)
         root = torch.linalg.cholesky(scatter + floor)
         distances = (errors @ root.inverse().mT).square().sum(-1)
-        weights = (_FREEDOM + dim) / (_FREEDOM + distances)
+        before, weights = weights, (_FREEDOM + dim) / (_FREEDOM + distances)
+        if (weights / before - 1).abs().mean(-1).max() < _SETTLED:
+            break
     volume = root.diagonal(0, -2, -1).log().sum(-1, keepdim=True)
     return (_FREEDOM + dim) / 2 * weights.log() - volume, weights.clamp(max=1)
 
@@ -140,9 +170,13 @@ def typical_rows(rows: Tensor, limit: float) -> Tensor:
 
 def _ranked(rows: Tensor, rank: int) -> Tensor:
     """Each column's ``kthvalue``, which NumPy finds several times faster than torch."""
-    columns = rows.detach().T.numpy().copy(order="C")
-    columns.partition(rank - 1)
-    return torch.from_numpy(columns[:, rank - 1])
+
+    def ranked(block: Tensor) -> Tensor:
+        columns = block.T.numpy().copy(order="C")
+        columns.partition(rank - 1)
+        return torch.from_numpy(columns[:, rank - 1])
+
+    return torch.cat(side_by_side(ranked, rows.detach().split(max(8, _BLOCK // len(rows)), 1)))
 
 
 def colouring_of(u: Tensor) -> Tensor:

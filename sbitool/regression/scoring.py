@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._rule import Choice, winner
+from .._threads import side_by_side
 from .ridge import student_scores
 
 
@@ -47,7 +48,9 @@ def improved(
     pairs = zip(old.marginal_scores(), old.taking(new, allowed).marginal_scores(), strict=True)
     alone = torch.tensor([winner(pair) == 1 for pair in pairs])
     masks = [torch.zeros_like(alone), alone, allowed]
-    scores = [old.taking(new, mask).scores() for mask in masks]
+    distinct = {tuple(mask.tolist()): mask for mask in masks}
+    found = side_by_side(lambda mask: old.taking(new, mask).scores(), distinct.values())
+    scores = [found[list(distinct).index(tuple(mask.tolist()))] for mask in masks]
     best = winner(scores)
     if choice is not None:
         choice.gain, choice.used = float((scores[best or 2] - scores[0]).mean()), best > 0

@@ -14,6 +14,7 @@ from .._options import MOST_ROWS, TrainOptions, check_numbers, check_together
 from .._parts import as_given
 from .._random import draw_seed
 from .._tensors import Array, Device
+from .._threads import one_thread
 from .._torch_settings import own_settings
 from ..data import LEAST_ROWS, Contexts
 from ..estimators import Estimator, EstimatorSpec
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 
 @own_settings
+@one_thread()
 def infer(
     simulator: Simulator | Callable[..., Array],
     prior: object,

@@ -18,7 +18,7 @@ from ..posteriors.product import times
 from ..posteriors.proposals import OnlyFor
 from ..priors import BasePrior
 from ..priors.marginal import FAR, Intervals, Marginal, columns_apart
-from ..regression.ridge import robust_ridge
+from ..regression.ridge import Ridge
 from .loop import Round, Steering
 from .observation import Observation
 from .proposals import Proposal
@@ -74,7 +74,7 @@ def _intervals(posterior: Posterior, whole: BasePrior, pairs: Dataset, theta: Te
     u = whole.space.unconstrain(theta[usable])[0].cpu()[:, columns].double()
     low, high = torch.full_like(u[0], -FAR), torch.full_like(u[0], FAR)
     for values in u, theta[usable][:, columns].double():  # either may be the one that is linear
-        slope, intercept, errors, _ = robust_ridge(features[:-1], values)
+        slope, intercept, errors, _ = Ridge(features[:-1]).robust(values)
         apart = (values - features[-1] @ slope - intercept) / (_MARGIN * errors.abs().amax(0))
         low = low.maximum(u.where(apart < -1, -FAR).amax(0))
         high = high.minimum(u.where(apart > 1, FAR).amin(0))

@@ -48,7 +48,7 @@ class Observation(Target):
         return self.schedule.size(len(own), left, own[-1].notes.get("next") if own else None)
 
     def steer(self, history: list[Round], seed: int) -> Steering:
-        stream, size = Stream(seed), len(history[-1].pairs)
+        stream = Stream(seed)
         # Only the last round's doubts are the user's, as the others just steer. But an entry that
         # is constant over the prior is news, and one that is so near the data is not.
         news = (ConstantEntryWarning,) if len(own_rounds(history)) == 1 else ()
@@ -63,7 +63,7 @@ class Observation(Target):
             "lost": [one.candidate for one in tried if one.stage == "summary" and not one.used],
             "pooled": winners_of(posterior),
             "idle": idle_after(posterior, _notes_before(history).get("idle", {})),
-            "next": self.schedule.ask(history[-1].proposal, mixture, size, len(pairs), stream),
+            "next": self.schedule.ask(history[-1].proposal, mixture, len(pairs), stream),
         }
         narrowest, widest = (100 * pick(moments[1]) for pick in (min, max))
         line = f"The posterior is {narrowest:.3g}% to {widest:.3g}% as wide as the prior."

@@ -11,7 +11,8 @@ from .proposals import Proposal
 # The fewest rows from which a flow learns enough to steer, and a likelihood in closed form.
 FLOW_ROWS, EARLY_ROWS = 135, 20
 _ROUNDS = 5, 12  # the fewest that a budget is cut into, and the most
-_FAR, _SETTLED, _NOISE = 0.4, 0.03, 0.02  # nats; the last is training's own, for each parameter
+_LEAP = 6
+_FAR, _SETTLED, _NOISE = 0.4, 0.15, 0.02  # nats; the last is training's own, for each parameter
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,12 @@ class Schedule:
         count = min(max(round(self.budget**0.4 / 4), _ROUNDS[0]), _ROUNDS[1])
         return max(self.budget // count, self.least)
 
-    def ask(
-        self, proposal: Proposal, onward: Mixture, size: int, kept: int, stream: Stream
-    ) -> int | None:
+    def ask(self, proposal: Proposal, onward: Mixture, kept: int, stream: Stream) -> int | None:
         """Few rows while the posterior moves far, since they are soon left behind; then many.
 
-        The move is the Kullback-Leibler divergence of the next proposal from this one. A round is
-        at least a quarter of the rows that are ``kept``, or it would not be worth another fit.
+        The move is the Kullback-Leibler divergence of the next proposal from this one. A proposal
+        that is off by so many nats wastes about that share of its rows. A round is at least a
+        quarter of the rows that are ``kept``, or it would not be worth another fit.
         """
         if self.rounds:
             return None
@@ -57,4 +57,4 @@ class Schedule:
         ratios = onward.log_prob(u) - proposal.log_prob_unbounded(u)
         if (moved := ratios.clamp(max=20).mean() - _NOISE * u.shape[1]) > _FAR:
             return max(self._usual // 2, kept // 4)
-        return max(self._usual if moved > _SETTLED else 2 * max(size, self._usual), kept // 4)
+        return max(self._usual, kept) * (1 if moved > _SETTLED else _LEAP)

@@ -21,7 +21,7 @@ from ..posteriors.proposals import Capped
 from ..samplers.weights import effective_size
 
 _POINTS, _ENTRIES = 20_000, 3_000_000  # the most, over all pairs
-_LEAST_PER_PAIR, _MOST_PER_PAIR = 8, 256
+_LEAST_PAIRS, _LEAST_PER_PAIR, _MOST_PER_PAIR = 200, 8, 256
 _WORST = -10.0  # nats, so that one wild pair does not decide
 _IMPOSSIBLE = -1e9
 
@@ -55,6 +55,7 @@ class Judge:
     @torch.no_grad()
     def __init__(self, product: Factor, held_out: Dataset, stream: Stream) -> None:
         capped = parts_of(product, Capped)[0]
+        held_out = held_out[: max(_ENTRIES // (_LEAST_PER_PAIR * held_out.entries), _LEAST_PAIRS)]
         self.flow, self.correction, self.held_out = capped.flow, capped.correction, held_out
         joint = [PriorDensity(self.correction.prior), *chance_in(product)]
         # Times a likelihood, this is the ratio of that one's posterior to the flow's.

@@ -43,8 +43,8 @@ def candidates(
 class Entrant:
     """A summary with its ``choice``, and its columns of the first rows and the observation."""
 
-    def __init__(self, summary: Summary) -> None:
-        self.summary, self.choice = summary, Choice("summary", summary.name)
+    def __init__(self, summary: Summary, reason: str = "") -> None:
+        self.summary, self.choice = summary, Choice("summary", summary.name, reason=reason)
         self.features = self.observed = self._raw = torch.empty(0, 0)
         self.scaler = Scaler(())
 

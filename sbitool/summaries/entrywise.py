@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._threads import side_by_side
 from ..data import Dataset, Field, Layout
-from ..regression.ridge import ridge_weights
+from ..regression.ridge import Ridge
 from .entrywise_density import BLOCK, STAGES, EntryDensity
 from .entrywise_inputs import Encoded, is_readable
 from .summary import Pairs, Setting, Summary, register_summary
@@ -55,7 +56,7 @@ class Entrywise(Summary):
             self.density.learn(pairs.data, pairs.u, pairs.count)
         some = slice(min(pairs.count, max(100, _PILOT_ENTRIES // self.field.entries)))
         averages = _averages(self.density.encode(pairs.data[some]))
-        self.pilot = ridge_weights(averages, pairs.u[some])[0]
+        self.pilot = Ridge(averages).weights(pairs.u[some])[0]
 
     def forward(self, rows: Dataset, guess: Tensor | None) -> Tensor:
         density, encoded = self.density, self.density.encode(rows)
@@ -97,7 +98,7 @@ class Entrywise(Summary):
         """Its log-density, gradient and curvature, under a normal prior like the pairs' own."""
         size, precision = max(1, BLOCK // rows.seen.shape[1]), self.density.precision
         blocks = (slice(start, start + size) for start in range(0, len(w), size))
-        found = (self._scores(w[some], rows.take(some)) for some in blocks)
+        found = side_by_side(lambda some: self._scores(w[some], rows.take(some)), blocks)
         value, score, information = map(torch.cat, zip(*found, strict=True))
         pull = w @ precision
         return value - (pull * w).sum(1) / 2, score - pull, information + precision

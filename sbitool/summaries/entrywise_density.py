@@ -10,6 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .._random import Stream
+from .._threads import side_by_side
 from ..data import Dataset, Layout
 from ..nets.entry import EntryNetwork
 from ..regression.ridge import colouring_of
@@ -58,7 +60,7 @@ class EntryDensity(nn.Module):
         """The inputs that any channel reads, which are the columns of ``Encoded.known``."""
         return sorted({number for one in self.chosen for number in one})
 
-    def encode(self, rows: Dataset, jitter: bool = False) -> Encoded:
+    def encode(self, rows: Dataset, jitter: Stream | None = None) -> Encoded:
         inputs = self.steps.inputs
         return self.steps(rows, [inputs[number] for number in self.read], jitter)
 
@@ -111,16 +113,20 @@ class EntryDensity(nn.Module):
 
     def _sampled(self, data: Dataset, u: Tensor, count: int) -> list[Tensor]:
         """``w``, the inputs and the targets of about ``count`` random steps within reach."""
-        w, pieces = self.whitened(u), []
+        w = self.whitened(u)
         used = (w @ self.precision * w).sum(1) < _REACH**2 * self.dim
         used = used.nonzero()[:, 0][torch.randperm(int(used.sum()))]
         # A few steps of every row teach more than all steps of a few, but each row costs a reading.
         used = used[: max(_LEAST_ROWS, 2 * count // self.steps.field.steps)]
         share = count / (len(used) * self.steps.field.steps)
-        for some in used.split(max(1, 4 * BLOCK // data.entries)):
-            known, target, seen = self.encode(data[some], jitter=True)
+
+        def sampled(block: tuple[Tensor, Stream]) -> tuple[Tensor, ...]:
+            some, stream = block
+            known, target, seen = self.encode(data[some], jitter=stream)
+            row, place = (seen & (stream.uniform(*seen.shape) < share)).nonzero().T
             # A series that explodes still has its first steps.
-            seen &= (known.abs() < WILDEST).all(2) & (torch.rand(seen.shape) < share)
-            row, place = seen.nonzero().T
-            pieces.append((w[some][row], known[row, place], target[:, row, place].T))
-        return [torch.cat(column) for column in zip(*pieces, strict=True)]
+            tame = ((known := known[row, place]).abs() < WILDEST).all(1)
+            return w[some][row[tame]], known[tame], target[:, row[tame], place[tame]].T
+
+        blocks = [(some, Stream()) for some in used.split(max(1, 4 * BLOCK // data.entries))]
+        return [torch.cat(column) for column in zip(*side_by_side(sampled, blocks), strict=True)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._random import Stream
 from .._tensors import Constant, padded
 from ..data import Dataset, Field, Layout
 from ..data.steps import step_columns, steps_of
@@ -158,14 +159,16 @@ class StepInputs(nn.Module):
         gains = (sizes[..., 0].log() - sizes[..., 1].log() - stretch).nanmedian(0).values
         return padded(gains, 0, self.width - channels, value=1.0) > 0.02
 
-    def forward(self, rows: Dataset, chosen: Sequence[Input], jitter: bool = False) -> Encoded:
+    def forward(
+        self, rows: Dataset, chosen: Sequence[Input], jitter: Stream | None = None
+    ) -> Encoded:
         """With ``jitter``, whole numbers are spread over their cells, as training needs them."""
         raw, channels = self._raw(rows), self.channels
         values = self.scaler.standardised(self._logged(raw)).permute(2, 0, 1)
         seen, target = ~values[:channels].isnan().any(0), values[:channels]
         if jitter:
             whole = (raw.nan_to_num() % 1 == 0).flatten(0, 1).all(0)
-            noisy = self._logged(raw + whole * (torch.rand(raw.shape) - 0.5))
+            noisy = self._logged(raw + whole * (jitter.uniform(*raw.shape) - 0.5))
             target = self.scaler.standardised(noisy).permute(2, 0, 1)[:channels]
         values = values.nan_to_num().clamp(-WILDEST, WILDEST).contiguous()
         steps = torch.arange(seen.shape[1], device=seen.device)

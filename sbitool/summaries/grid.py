@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._tensors import as_floats
+from .._threads import side_by_side
 from ..data import Dataset, Field, Layout
 from .summary import Summary
 
@@ -32,13 +33,15 @@ class GridSummary(Summary):
     def forward(self, rows: Dataset, guess: Tensor | None) -> Tensor:
         x, last = rows.x[self.part], range(-len(self.axes), 0)
         grids = x.movedim([axis + 1 for axis in self.axes], list(last)).reshape(-1, *self.sides)
-        results = []
-        for block in grids.split(max(1, _BLOCK // math.prod(self.sides))):
-            values = as_floats(block).flatten(1).clamp(-1e30, 1e30)
-            values = (values - values.nanmean(1, keepdim=True)).nan_to_num().float()
-            size = values.abs().amax(1, keepdim=True).clamp(min=1e-30)
-            results.append(self.columns((values / size).view(block.shape), size))
-        return torch.cat(results).view(len(x), -1).nan_to_num(0.0, 1e30, -1e30)
+        blocks = grids.split(max(1, _BLOCK // math.prod(self.sides)))
+        columns = torch.cat(side_by_side(self._of_block, blocks))
+        return columns.view(len(x), -1).nan_to_num(0.0, 1e30, -1e30)
+
+    def _of_block(self, block: Tensor) -> Tensor:
+        values = as_floats(block).flatten(1).clamp(-1e30, 1e30)
+        values = (values - values.nanmean(1, keepdim=True)).nan_to_num().float()
+        size = values.abs().amax(1, keepdim=True).clamp(min=1e-30)
+        return self.columns((values / size).view(block.shape), size)
 
     def columns(self, grids: Tensor, size: Tensor) -> Tensor:
         """``(n, k)`` of ``grids (n, *sides)``, which were centred and divided by ``size (n, 1)``.

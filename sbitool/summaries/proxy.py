@@ -76,7 +76,9 @@ class Proxy:
         rivals = self.features.shape[1] if allowed is None else int(allowed.sum())
         luck = self.robust.luck(dim, rivals)
         unexplained = rest, self.plain.regressed(rest, widths)[1]
-        even, varying = (Residuals.of(errors, sizes - one).scores() for one in unexplained)
+        # For a wild row, a fit that left it out can say anything.
+        log_sds = ((sizes - one).clamp(*sizes.aminmax(dim=0)) for one in unexplained)
+        even, varying = (Residuals.of(errors, one).scores() for one in log_sds)
         scores = [one - luck * len(columns) / 2 for one in (even, varying - luck * len(widths) / 2)]
         if winner(scores):
             return Fit(scores[1], fitted, errors, torch.cat([columns, widths]))
@@ -91,10 +93,9 @@ def targets_of(u: Tensor, space: Bijection, features: Tensor) -> Tensor:
     selection = Selection(features, torch.ones(len(features)).double())
 
     def regress(t: Tensor) -> Tensor:
-        t = t[: len(features)]
         return selection.regressed(t, selection.path(t))[1]
 
-    targets = list(Units(space.dim).fit(u, space, regress).split(1, 1))
+    targets = list(Units(space.dim).fit(u, space, regress, len(features)).split(1, 1))
     for column in torch.tensor(space.periodic).nonzero()[:, 0]:
         angle = math.tau * normal_cdf(u[:, column, None].double())
         cos, sin = angle.cos(), angle.sin()

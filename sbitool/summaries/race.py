@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._rule import Choice, winner
+from .._rule import winner
+from .._threads import side_by_side
 from ..data import Dataset
 from ..priors import Bijection
-from ..regression.ridge import predicted, ridge_weights
+from ..regression.ridge import Ridge, predicted
 from . import surprise
 from .compression import Compression, Gaps
 from .entrants import Entrant, candidates, is_long, joined, scaled_entries
@@ -33,22 +34,21 @@ def choose(
     parts: Sequence[str],
     own: Mapping[str, Function],
     focus: Focus | None,
-) -> tuple[Compression | None, list[Choice]]:
+) -> tuple[Compression | None, list[Entrant]]:
     """The summaries of the long ``parts``, and the user's ``own``, unless entries do as well."""
     entrants = [Entrant(one) for one in candidates(data.layout, space.dim, parts, own)]
-    choices = [one.choice for one in entrants]
     for one in entrants:
         if len(data) < LEAST_ROWS + 5 * space.dim:
             one.choice.reason = "There are too few pairs to judge it."
         elif focus and focus.steering and one.summary.cost >= SLOW:
             one.choice.reason = "It lost an earlier round." * (one.summary.name in focus.lost)
     if all(one.failed for one in entrants):
-        return None, choices
+        return None, entrants
     race = _Race(data, space, parts, focus)
     try_summaries(own, race.pairs.data[:2])
     race.run_cheap([one for one in entrants if not (one.summary.dear or one.failed)])
     race.run_dear([one for one in entrants if one.summary.dear and not one.failed])
-    return race.finish(), choices
+    return race.finish(), entrants
 
 
 class _Race:
@@ -63,7 +63,7 @@ class _Race:
         u = space.unconstrain(rows.theta)[0].float()
         self.pairs = Pairs(rows, u, len(data), bool(focus and focus.steering))
         self.observed = self.gaps(focus.observed.cpu()) if focus else None
-        self.probe = min(len(data), _PROBE_ROWS)
+        self.probe = min(len(data), _PROBE_ROWS // 2**self.pairs.steering)
         short = [
             (r, name) for r, name, one in data.layout.parts() if not (is_long(one) or one.fixed)
         ]
@@ -105,7 +105,7 @@ class _Race:
         leading, columns = proxy.fit(), proxy.fit(owners >= 0).columns.unique()
         self.pilot = torch.zeros(features.shape[1] + 1, self.space.dim)
         u = self.pairs.u[: len(self.data)]
-        self.pilot[[*columns.tolist(), -1]] = ridge_weights(features[:, columns], u)[0]
+        self.pilot[[*columns.tolist(), -1]] = Ridge(features[:, columns]).weights(u)[0]
         rows = features if observed is None else torch.cat([features, observed[None]])
         guess, self.pilot = predicted(self.pilot, rows), self.pilot[int((owners < 0).sum()) :]
         for one in entrants:
@@ -209,11 +209,13 @@ class _Race:
         entries = scaled_entries(parts, self.pairs.data[: len(self.data)], None)[0]
         entries, rows = torch.cat([self.given[0], entries], 1), torch.arange(len(entries))
         # The proxy fits a slope for each pair of parameters, so many of them need all the rows.
-        estimates, count = [], max(self.probe, 20 * self.space.dim**2)
-        for held in rows[:count].split(-(-len(rows) // _FOLDS)):
+        count = max(self.probe, 20 * self.space.dim**2)
+
+        def estimated(held: Tensor) -> Tensor:
             rest = ~torch.isin(rows, held)
-            weights = ridge_weights(entries[rest], self.targets[rest])[0]
-            estimates.append(predicted(weights, entries[held]))
+            return predicted(Ridge(entries[rest]).weights(self.targets[rest])[0], entries[held])
+
+        estimates = side_by_side(estimated, rows[:count].split(-(-len(rows) // _FOLDS)))
         scores = self._proxy(torch.cat(estimates)).fit().scores
         return not winner([scores, fit.scores[:count]])
 

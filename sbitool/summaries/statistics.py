@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from .._random import Stream
 from .._tensors import as_floats, padded
+from .._threads import side_by_side
 
 # These fix the meaning of each statistic, and so are part of the posterior file's format.
 _LEVELS = (0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0)
@@ -74,12 +75,13 @@ class Statistics(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Float64 where ``x`` has more digits than float32 holds, and otherwise float32."""
         rows = x.reshape(len(x), 1) if x.ndim == 1 else x.movedim(self.axis + 1, -1)
-        results = []
-        for block in rows.split(max(1, _BLOCK // math.prod(rows.shape[1:]))):
-            block = as_floats(block).reshape(len(block), self.channels, rows.shape[-1])
-            groups = self._groups(_Rows(block))
-            results.append(torch.cat([part.flatten(1).to(block.dtype) for _, part in groups], 1))
-        return torch.cat(results).nan_to_num_(0.0, _LARGEST, -_LARGEST)
+        blocks = rows.split(max(1, _BLOCK // math.prod(rows.shape[1:])))
+        return torch.cat(side_by_side(self._of_block, blocks)).nan_to_num_(0.0, _LARGEST, -_LARGEST)
+
+    def _of_block(self, block: Tensor) -> Tensor:
+        block = as_floats(block).reshape(len(block), self.channels, block.shape[-1])
+        groups = self._groups(_Rows(block))
+        return torch.cat([part.flatten(1).to(block.dtype) for _, part in groups], 1)
 
     def _names(self, groups: Iterator[Group]) -> list[str]:
         where = [f" of channel {c}" for c in range(self.channels)] if self.channels > 1 else [""]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._tensors import Constant, as_floats
+from .._threads import side_by_side
 
 _FOLDS = 10  # each fold's fit is then nearly as good as the whole one
 _REACHES = (4.0, 20.0, 300.0)  # in sds of the pairs that matter
@@ -56,7 +57,7 @@ class Trend(nn.Module):
         distance = _whitened(u, count).square().mean(1).sqrt()
         distance[:count] = 0
         designs = _with_constant(_whitened(theta, count)), quadratic(u, count)
-        fits = (_widest_fit(design, y, distance, count) for design in designs)
+        fits = side_by_side(lambda design: _widest_fit(design, y, distance, count), designs)
         fit = min(fits, key=lambda fit: fit.loss)
         noise = fit.entry_noise()
         slopes = fit.slopes / noise

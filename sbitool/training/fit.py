@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from .._messages import Progress
 from .._options import Json
 from .._random import draw_seed, seeded
+from .._threads import all_threads, one_thread
+from ..nets.network import Network
 from .optimizer import AVERAGE, WEIGHTS, Optimizer, step_rates
 from .rows import Rows
 from .settings import FitSettings, Plan
@@ -89,7 +92,7 @@ def fit(
     try:
         if not state.best:
             run.keep_start(validation)
-        with Progress("Training, epoch", show=show_progress) as progress:
+        with Progress("Training, epoch", show=show_progress) as progress, _threads_for(model):
             progress.done = state.epoch
             while state.outcome is None and state.epoch < run.plan.max_epochs:
                 run.record(run.train_epoch(training), run.validate(validation))
@@ -104,6 +107,12 @@ def fit(
         model.load_state_dict(state.best or model.state_dict())
         model.eval()
     return state
+
+
+def _threads_for(model: nn.Module) -> AbstractContextManager[None]:
+    """Our own networks share out their work themselves. Torch's layers need torch's threads."""
+    learning = (one for one in model.modules() if list(one.parameters(recurse=False)))
+    return one_thread() if all(isinstance(one, Network) for one in learning) else all_threads()
 
 
 class _Run:
@@ -173,22 +182,22 @@ class _Run:
         if plan.stop_after:
             ended = state.epoch - state.best_epoch >= plan.stop_after
         elif state.stalled_at is None:
-            ended = self._only_memorises()
+            ended = self._only_memorises(state.start_loss)
         else:
             decayed = state.epoch >= state.stalled_at + plan.decay_epochs(state.stalled_at)
-            ended = decayed or stale >= 3 * plan.patience
+            ended = decayed or stale >= 3 * plan.patience or self._only_memorises(state.best_loss)
         if ended or state.epoch >= plan.max_epochs:
             wrecked = min(state.training_loss[-2:]) > ceiling
             state.outcome = "diverged" if wrecked else "converged" if ended else "limit"
 
-    def _only_memorises(self) -> bool:
-        """Whether validation has for some time been worse than untrained, while training gains."""
+    def _only_memorises(self, bar: float) -> bool:
+        """Whether validation has for some time been well above ``bar``, while training gains."""
         plan, state = self.plan, self.state
         span = max(plan.patience // 4, 2)
         # A flow that is finding sharp structure first gets worse, within its warm-up.
         early = state.steps < 2 * plan.STEPS_OF_WARM_UP
         if early or not plan.in_nats or state.epoch - state.best_epoch <= span:
             return False
-        worse = min(state.validation_loss[-span:]) - state.start_loss
-        better = state.training_loss[state.best_epoch] - state.training_loss[-1]
+        worse = min(state.validation_loss[-span:]) - bar
+        better = max(state.training_loss[state.best_epoch :]) - state.training_loss[-1]
         return min(worse, better) > plan.OVERFIT_GAP

@@ -257,7 +257,8 @@ def test_a_dear_summary_goes_on_only_if_its_trial_gains_and_rounds_remember():
 
     data = Dataset.read(*hidden_in_a_product(400), None, posterior_nn())
     space = Prior(["normal(0, 1)"]).bijection()
-    compression, choices = choose(data, space, [""], {}, None)
+    compression, entrants = choose(data, space, [""], {}, None)
+    choices = [one.choice for one in entrants]
     assert calls == [("idle", True), ("able", True), ("able", False)]
     assert torch.allclose(compression(data), compression.recalled(data), atol=1e-4)
     lost, calls[:] = [one.candidate for one in choices if not one.used], []

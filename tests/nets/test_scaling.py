@@ -6,7 +6,7 @@ from sbitool import Prior
 from sbitool.adjustments.linear_start import LinearStart
 from sbitool.adjustments.location import Location
 from sbitool.adjustments.varying_start import VaryingStart
-from sbitool.regression.ridge import robust_ridge
+from sbitool.regression.ridge import Ridge
 from sbitool.regression.scaling import Scaler
 
 
@@ -39,7 +39,7 @@ def test_the_ridge_errors_are_those_of_leaving_each_row_out():
     u = x @ torch.randn(3, 1).double() + 1e-3 * torch.randn(40, 1)
     design = torch.nn.functional.pad(x, (0, 1), value=1.0)
     without_first = torch.linalg.lstsq(design[1:], u[1:]).solution
-    error = robust_ridge(x, u)[2][0]
+    error = Ridge(x).robust(u)[2][0]
     torch.testing.assert_close(error, u[0] - design[0] @ without_first, atol=3e-5, rtol=0)
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sbitool._torch_settings import one_thread, wanted_threads
+from sbitool._threads import one_thread, wanted_threads
 from sbitool.nets.flow import SplineFlow
 from sbitool.nets.fused import threads
 from sbitool.nets.losses import DensityTerms, density_loss

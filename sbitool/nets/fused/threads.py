@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..._torch_settings import wanted_threads
+from ..._threads import wanted_threads
 
 if TYPE_CHECKING:
     from numba.core.ccallback import CFunc
