@@ -1,4 +1,4 @@
-"""The information finding: what did the posterior learn, and would more simulations teach it more?
+"""The information finding: what did the posterior learn?
 
 The posterior and the prior each forecast the true parameters, and are scored by the continuous
 ranked probability score (CRPS). The gain is the share of the prior's score that the posterior
@@ -20,17 +20,13 @@ from torch import Tensor
 
 from .._messages import listed
 from .._tensors import to_device
-from ..data import Origin
-from .adapter import ENOUGH_PAIRS, Own
-from .blocks import Block, blocks, on_host, probits
-from .checks import CHANCES, RARER, Check, Fault, Remark, graded, register_check
-from .evidence import DRAWS_PER_PAIR, Evidence
-from .pairs import LEAST_PAIRS, Pairs
+from .adapter import ENOUGH_PAIRS
+from .blocks import on_host
+from .checks import CHANCES, RARER, Check, Fault, Remark, register_check
+from .evidence import Evidence
+from .pairs import LEAST_PAIRS
 
 _LITTLE_GAIN, _LEAST_GAIN, _NOTABLE = 0.01, 0.05, 0.15
-# In nats a pair. An error of s sds costs s**2 / 2 of them, and shows as twice that. Among many
-# parameters only the worst single one matters, and each may have this share of it.
-_OPTIMISM, _SHARE_OF_ONE = 0.4, 0.1
 
 
 @register_check
@@ -143,40 +139,3 @@ class NarrowingInRounds(Check):
             span = f"From {earlier['simulations']:,} to {last['simulations']:,} simulations"
             evidence.notes.append(f"{span} {news}.")
         return []
-
-
-@register_check
-class Optimism(Check):
-    """Whether the posterior gives the pairs that trained it more density than it gives others.
-
-    That excess is twice what it loses to the exact posterior for want of simulations (Akaike 1974).
-    It needs no better posterior to compare with, and so shows waste that no rival finds.
-    """
-
-    finding = "information"
-
-    def __call__(self, evidence: Evidence) -> Iterator[Fault | Remark]:
-        posterior, record = evidence.posterior, evidence.posterior.record
-        data = record.pairs or record.simulations
-        if type(posterior) is not Own or posterior.posterior.mcmc or not data or evidence.fixed:
-            return
-        trained = posterior.posterior.trained_on(data.theta).cpu() & (data.origin == Origin.PRIOR)
-        rows, count = trained.nonzero()[:, 0], min(2 * len(evidence.pairs), evidence.most_pairs)
-        data = data[rows[torch.randperm(len(rows))[:count]]]
-        if min(len(data := data[data.usable()]), len(evidence.pairs)) < ENOUGH_PAIRS / 2:
-            return
-        pairs = Pairs(data, evidence.names).drawn_from(record.held_out_proposal, posterior)
-        seen = Block.join(blocks(posterior, pairs, DRAWS_PER_PAIR // 2, heights=True))
-        # A credible level's probit is the log-density in sds, and that sd is sqrt(d / 2).
-        dim = len(evidence.names)
-        fresh, known = (probits(one.levels) * math.sqrt(dim / 2) for one in (evidence.block, seen))
-        excess = float(fresh.mean() - known.mean())
-        error = math.sqrt(fresh.var() / len(fresh) + known.var() / len(known))
-        yield Remark(numbers={"optimism": excess})
-        yield Fault(
-            f"The posterior fits the pairs that trained it better than others, by {excess:.1f} "
-            "nats a pair. So the simulations limit it, and it may be far from the exact one.",
-            "Train on more simulations, or in rounds with infer(observed=).",
-            graded(excess, _OPTIMISM * max(1, _SHARE_OF_ONE * dim), math.inf),
-            float(special.ndtr(-excess / error)),
-        )

@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     exact,
     forecasts,
     information,
+    limits,
     models,
     observation,
     rival,

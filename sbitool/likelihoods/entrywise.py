@@ -57,17 +57,24 @@ class EntrywiseLikelihood(Likelihood):
         return is_readable(field) and not (others or field.missing or is_short(layout))
 
     @classmethod
+    def of(cls, density: EntryDensity, layout: Layout) -> EntrywiseLikelihood:
+        return cls(layout.describe(), density.chosen, density.state_dict())
+
+    @classmethod
+    def within(cls, flow: Factor, layout: Layout) -> EntrywiseLikelihood | None:
+        """That of the density through which the ``flow`` reads x, if x has no other part."""
+        shared = (one for one in flow.modules() if isinstance(one, EntryDensity))
+        return next((cls.of(one, layout) for one in shared if len(layout.x) == 1), None)
+
+    @classmethod
     def fit(cls, pairs: Dataset, setting: Setting) -> Factor:
         fits = cls.stages(pairs, setting)
         return next(factor for factor, stage in fits if stage >= (setting.tuning or len(STAGES)))
 
     @classmethod
     def stages(cls, pairs: Dataset, setting: Setting) -> Iterator[tuple[Factor, int]]:
-        def factor(density: EntryDensity) -> Factor:
-            return cls(pairs.layout.describe(), density.chosen, density.state_dict())
-
-        for shared in (one for one in setting.flow.modules() if isinstance(one, EntryDensity)):
-            yield factor(shared), len(STAGES)
+        if shared := cls.within(setting.flow, pairs.layout):
+            yield shared, len(STAGES)
             return
         data = Dataset.join([pairs, *setting.wider])
         u = setting.prior.bijection().cpu().unconstrain(data.theta)[0].float()
@@ -77,7 +84,7 @@ class EntrywiseLikelihood(Likelihood):
         for stage in range(density.stage or 1, len(STAGES) + 1):
             if density.stage < stage:
                 density.learn(data, u, len(pairs))
-            yield factor(density), stage
+            yield cls.of(density, pairs.layout), stage
 
     def given(self, observed: Dataset) -> Bound:
         density, rows = self.density, self.density.encode(observed)

@@ -15,7 +15,7 @@ import torch
 import sbitool as package
 from sbitool.batch import draws, folds, inputs
 from sbitool.batch.folder import RESULTS
-from sbitool.diagnostics import information
+from sbitool.diagnostics import limits
 from sbitool.inference.learner import Learner
 from sbitool.posteriors import Posterior
 
@@ -74,7 +74,7 @@ def test_no_row_is_checked_by_a_network_that_saw_it(
 
     monkeypatch.setattr(Posterior, "sample_batched", watched)
     # This one check compares those rows with the ones that trained the posterior.
-    monkeypatch.setattr(information.Optimism, "__call__", lambda *_: ())
+    monkeypatch.setattr(limits.Optimism, "__call__", lambda *_: ())
     sbitool("run tables.yaml --out out")
     assert len(set(checked)) == summary()["rows"]["checked"] == folds.CHECK_ROWS
     assert summary()["rows"]["trained_on"] == trained_on
