@@ -11,7 +11,7 @@ from .._messages import listed
 from .._random import Stream
 from ..posteriors.product import parts_of
 from ..posteriors.proposals import Capped
-from ..samplers.weights import effective_size
+from ..samplers.weights import effective_size, pareto_k
 from .adapter import Own
 from .blocks import on_host
 from .checks import Check, Fault, Remark, register_check
@@ -23,6 +23,7 @@ _OWNED = 3.0  # times the sd of the rest. The farthest 1% give a Student's t wit
 # The share of its draws that the weights must be worth. Good posteriors of real data kept over a
 # tenth, and one that was four times too wide a fiftieth.
 THIN = 0.05
+_HEAVY = 0.5  # the k-hat from which weights have no variance
 
 
 def as_fault(warning: str, verdict: str = "warn", about: Collection[str] = ()) -> Fault:
@@ -92,9 +93,10 @@ class Weights(Check):
             yield Fault(summary, f"Quote quantiles, not sds. {_MORE}")
         with torch.no_grad():
             bound = capped[0].given(posterior.mended(evidence.observed))
-            log_weights = bound.weighted_draws(len(draws), Stream())[1][0].nan_to_num(-torch.inf)
+            log_weights = bound.weighted_draws(4 * len(draws), Stream())[1][0]
+        log_weights = log_weights.nan_to_num(-torch.inf)
         share = float(effective_size(log_weights)) / len(log_weights)
-        yield Remark(numbers={"effective_share": share})
+        yield Remark(numbers={"effective_share": share, "k_hat": (k_hat := pareto_k(log_weights))})
         if share < THIN:
             summary = (
                 f"Once weighted, the flow's draws are worth {share:.1%} of their number. The flow "
@@ -102,6 +104,12 @@ class Weights(Check):
                 "far too wide."
             )
             yield Fault(summary, _MORE)
+        if k_hat > _HEAVY:
+            summary = (
+                f"The weights on the flow's draws have a heavy tail (k-hat {k_hat:.2f}). So the "
+                "answer reaches where the flow seldom draws, and its tails may be too thin."
+            )
+            yield Fault(summary, f"Quote quantiles, not sds. {_MORE}")
 
 
 def _inflation(draws: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:

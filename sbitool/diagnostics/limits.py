@@ -149,7 +149,7 @@ def _leeway(evidence: Evidence) -> float:
 
 
 def _judged(gains: Tensor, limit: float) -> tuple[float, str, float]:
-    """The mean, its verdict, and its chance where the true gain is a harmless third of ``limit``."""
+    """The mean, its verdict, and its chance if the true gain is a harmless third of ``limit``."""
     gains = gains.nan_to_num().clamp(-_WILDEST, _WILDEST)
     mean, error = float(gains.mean()), float(gains.std()) / math.sqrt(len(gains)) + 1e-12
     return mean, graded(mean, limit, math.inf), float(special.ndtr((limit / 3 - mean) / error))

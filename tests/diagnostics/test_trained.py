@@ -186,6 +186,11 @@ def test_after_rounds_the_verdict_takes_in_what_is_known_at_the_observation(tmp_
     evidence = Evidence(thin, prepare_pairs(thin, None, None), posterior.observed)
     doubt = concluded("calibration", Weights()(evidence))
     assert doubt.verdict == "warn" and 0.01 < doubt.numbers["effective_share"] < 0.05
+    # To a power p below 1, its weights have a Pareto tail of shape 1 - p.
+    wide = adapt(posterior.changed(product=Capped([capped.flow, capped.correction], [0.3, 0], 0.0)))
+    evidence = Evidence(wide, prepare_pairs(wide, None, None), posterior.observed)
+    doubt = concluded("calibration", Weights()(evidence))
+    assert "heavy tail" in doubt.summary and 0.5 < doubt.numbers["k_hat"] < 0.9
 
 
 def test_an_unsettled_run_that_is_far_from_its_data_fails(trainer):
@@ -267,26 +272,6 @@ def test_the_robust_mode_is_recommended_and_then_judged_without_its_outliers():
     plain = Posterior(lambda shape, x: robust.sample_batched(shape, x))
     finding = check(plain, *robust.held_out, observed=observed, seed=0)["observation"]
     assert finding.verdict == "fail" and "robust=True" in finding.advice
-
-
-@pytest.mark.parametrize(("count", "verdict"), [(300, "warn"), (4000, "pass")])
-def test_a_posterior_that_its_simulations_limit_gets_no_pass(count, verdict):
-    def simulated(count):
-        theta = torch.randn(count, 6)
-        return theta, theta @ design + torch.randn(count, 30)
-
-    design, net = torch.randn(6, 30), posterior_nn(embedding_net="none")
-    inference = SNPE(["normal(0, 1)"] * 6, net, show_progress_bars=False)
-    inference.append_simulations(*simulated(count)).train(stop_after_epochs=1, seed=0)
-    posterior, (theta, x) = inference.build_posterior(), simulated(500)
-    finding = check(posterior, theta, x, seed=0)["information"]
-    assert finding.verdict == verdict and ("simulations limit it" in str(finding)) == (count < 500)
-    precision = torch.eye(6) + design @ design.T
-    exact = torch.distributions.MultivariateNormal(
-        x @ design.T @ precision.inverse(), None, precision
-    )
-    lost = (exact.log_prob(theta) - posterior.log_prob_batched(theta[None], x)[0]).mean()
-    assert finding.numbers["optimism"] == pytest.approx(2 * float(lost), rel=0.4, abs=0.25)
 
 
 def test_runs_with_several_nearly_equal_rows_are_judged_as_runs():

@@ -146,3 +146,10 @@ def test_around_an_observation_a_statistic_that_only_outlying_rows_need_is_left_
     assert Proxy(features, target, everywhere).fit().columns.unique().tolist() == [0, 1]
     near = Proxy(features, target, surprise.nearness(target), torch.tensor([0.1, 0.0]))
     assert near.fit().columns.unique().tolist() == [0]
+
+
+def test_a_wild_row_leaves_the_proxys_scores_finite():
+    features = torch.randn(400, 3).double()
+    target = features[:, :1] + (0.5 * features[:, 1:2]).exp() * torch.randn(400, 1)
+    features[0, 1] = -1e5
+    assert Proxy(features, target, torch.ones(400).double()).fit().scores.isfinite().all()
