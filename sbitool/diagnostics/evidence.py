@@ -37,6 +37,7 @@ class Evidence:
         observed: The observations, with their parts in ``x`` and ``context``, or ``None``.
         statistics: The user's.
         own_pairs: Whether the simulations behind the posterior may stand in for the pairs.
+        may_train: Whether a check may train. A config's run trains only what it can resume.
         notes: For the reader of the report. A check may add to them.
         figures: For the page, by title. Each is made only if the page is saved.
     """
@@ -47,6 +48,7 @@ class Evidence:
     statistics: Mapping[str, Statistic] = field(default_factory=dict)
     own_pairs: bool = True
     show: bool = True
+    may_train: bool = True
     notes: list[str] = field(default_factory=list)
     figures: Figures = field(default_factory=dict)
     pictures: list[Picture] = field(default_factory=list)

@@ -19,6 +19,7 @@ from ..data import LEAST_ROWS, Dataset, Origin
 from ..likelihoods.entrywise import EntrywiseLikelihood
 from ..posteriors.product import parts_of
 from ..posteriors.proposals import Capped
+from ..posteriors.record import Remakes
 from .adapter import ENOUGH_PAIRS, Own, UnderRounds
 from .blocks import Block, blocks, probits
 from .checks import Check, Fault, Remark, graded, register_check
@@ -66,8 +67,9 @@ class Optimism(Check):
             about=["limit"],
         )
         in_doubt = 1.5 * (excess + 2 * error) > _QUARTER * _leeway(evidence)
-        if in_doubt and record.recipe and _is_a_flow(evidence) and len(rows) >= 4 * LEAST_ROWS:
-            yield from _learning_curve(evidence, data[rows[: len(rows) // 4]])
+        can_train = evidence.may_train and _is_a_flow(evidence) and len(rows) >= 4 * LEAST_ROWS
+        if in_doubt and can_train and record.recipe:
+            yield from _learning_curve(evidence, record.recipe, data[rows[: len(rows) // 4]])
 
 
 def _optimism(evidence: Evidence, seen: Dataset) -> tuple[float, float]:
@@ -82,9 +84,15 @@ def _optimism(evidence: Evidence, seen: Dataset) -> tuple[float, float]:
     return float(fresh.mean() - known.mean()), error
 
 
-def _learning_curve(evidence: Evidence, quarter: Dataset) -> Iterator[Fault | Remark]:
+def _learning_curve(
+    evidence: Evidence, recipe: Remakes, quarter: Dataset
+) -> Iterator[Fault | Remark]:
+    limit = recipe.training.max_num_epochs  # it gets as many steps, so that only the pairs differ
+    again = recipe.with_training(
+        max_num_epochs=limit and 4 * limit, show_progress_bars=evidence.show
+    )
     with quietly():
-        smaller = evidence.posterior.posterior.retrained(quarter, draw_seed())
+        smaller = again.fit(quarter, draw_seed()).to(evidence.posterior.device)
     gains = []
     for fit, rows in evidence.pairs.by_fold(evidence.posterior):
         rows = rows[~smaller.trained_on(rows.theta).cpu()]

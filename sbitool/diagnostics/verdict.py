@@ -140,7 +140,7 @@ def check_folds(
     pairs = sources.by_folds(folds).independent()
     if observed is not None:
         observed = whole.observations(observed, observed_context, pairs.data.layout)
-    return _report(Evidence(whole, pairs, observed, own_pairs=False), seed)
+    return _report(Evidence(whole, pairs, observed, own_pairs=False, may_train=False), seed)
 
 
 def _report(evidence: Evidence, seed: int | None) -> Report:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from .._options import Json
+from .._options import Json, TrainOptions
 from .._rule import Choice
 from ..data import Dataset
 from ..predictive.screen import Screen
@@ -20,6 +20,11 @@ MOST_HELD_OUT = 2000
 
 class Remakes(Protocol):
     """``inference.recipe.Recipe``, as far as a posterior and its checks need it."""
+
+    @property
+    def training(self) -> TrainOptions: ...
+
+    def with_training(self, **options: Any) -> Self: ...
 
     def fit(self, pairs: Dataset, seed: int) -> Any: ...
 
