@@ -60,6 +60,7 @@ def _torch_on(threads: int, held: int) -> Iterator[None]:
         yield
 
 
+@one_thread()
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """``list(map(function, items))``, for a function that reads no global random generator."""
     items, numbers, gradients = list(items), itertools.count(), torch.is_grad_enabled()
@@ -78,13 +79,11 @@ def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> l
             while next(numbers) < len(items):  # after an error or Ctrl-C, no further item begins
                 pass
 
-    with one_thread():
-        pool = _pool(os.getpid())
-        helpers = [pool.submit(copy_context().run, work) for _ in items[1:threads]]
-        try:
-            work()
-        finally:
-            wait(begun := [helper for helper in helpers if not helper.cancel()])
+    helpers = [_pool(os.getpid()).submit(copy_context().run, work) for _ in items[1:threads]]
+    try:
+        work()
+    finally:
+        wait(begun := [helper for helper in helpers if not helper.cancel()])
     for helper in begun:
         helper.result()
     return [results[number] for number in range(len(items))]

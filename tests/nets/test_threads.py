@@ -114,7 +114,7 @@ def test_sharing_rests_while_it_loses_time(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     # The second thread gets no core, so the caller does every task and then waits for it.
-    monkeypatch.setattr(threads, "_openmp", lambda _: (lambda *_: None, lambda: time.sleep(0.05)))
+    monkeypatch.setattr(threads, "_openmp", lambda _: (lambda *_: None, lambda: time.sleep(0.15)))
     flow, context, z = problem(1)
     assert threads.available() == 2
     flow.log_prob(z, context)

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
+from multiprocessing.context import SpawnProcess
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from numba.core.ccallback import CFunc
 
 # Sharing may lose this many seconds, as it does while sleeping threads wake, before it rests.
-_CREDIT = 0.01
+_CREDIT = 0.05
 # It then rests this many times as long as it lost, which bounds its cost on a busy machine.
 _REST = 30
 # Time in which another job had the core must not count as work. Windows counts in steps of 16 ms.
@@ -101,7 +102,8 @@ def _settle(saved: float) -> None:
 def _openmp(process: int) -> tuple[ctypes._NamedFuncPointer, ctypes._NamedFuncPointer] | None:
     """What begins and joins a team. A fork has none: OpenMP would wait for its parent's threads."""
     library = ctypes.CDLL(torch._C.__file__)
-    forked = process != _FIRST_PROCESS or multiprocessing.parent_process() is not None
+    spawned = isinstance(multiprocessing.current_process(), SpawnProcess)
+    forked = process != _FIRST_PROCESS or (multiprocessing.parent_process() and not spawned)
     if forked or not hasattr(library, "GOMP_parallel_start"):
         return None
     return library.GOMP_parallel_start, library.GOMP_parallel_end
