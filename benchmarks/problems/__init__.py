@@ -8,9 +8,21 @@ from pathlib import Path
 from types import ModuleType
 
 from ..problem import VARIANTS, Folder, Problem
-from . import astronomy, biology, further, jobs, known_noise, made_up, posteriordb, tasks, trials
+from . import (
+    astronomy,
+    biology,
+    further,
+    jobs,
+    known_noise,
+    made_up,
+    posteriordb,
+    tasks,
+    trials,
+    unseen,
+)
 
-MODULES = posteriordb, biology, astronomy, tasks, jobs, trials, made_up, known_noise, further
+MODULES = [posteriordb, biology, astronomy, further, unseen]
+MODULES += [tasks, jobs, trials, made_up, known_noise]
 HOMES = {name: module for module in MODULES for name in module.PROBLEMS}
 GROUPS = {
     "posteriordb": list(posteriordb.PROBLEMS),
@@ -25,6 +37,7 @@ GROUPS = {
     "trials": list(trials.PROBLEMS),
     "known_noise": list(known_noise.PROBLEMS),
     "further": list(further.PROBLEMS),
+    "unseen": list(unseen.PROBLEMS),
     "made_up": list(made_up.PROBLEMS),
 }
 
