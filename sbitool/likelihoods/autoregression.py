@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import reduce
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 
 import torch
 from torch import Tensor
@@ -167,14 +167,12 @@ def _sums(z: Tensor) -> tuple[Tensor, Tensor]:
 def _regress(terms: Tensor, grams: Tensor, counts: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
     """The weights that make the last column a residual, ``(terms, columns)``, and its log sd's."""
     size, log_variance = terms.shape[1], terms.new_zeros(terms.shape[1])
-    pairs = (terms[:, :, None] * terms[:, None]).flatten(1)
     # A variance that is further off than chance has it is the mean's fault.
     wildest = 4 * (2 / counts.median()).sqrt() + 8 / counts.median()
-    information, scores = (near * counts / 2 @ pairs).view(size, size), terms.T * near * counts / 2
+    information = (scores := terms.T * near * counts / 2) @ terms
     for solve in (_solved, _sparse):
         precisions = near * (-terms @ log_variance).exp()
-        total = pairs.T @ (grams.flatten(1) * precisions[:, None])
-        total = total.view(size, size, *grams.shape[1:]).permute(0, 2, 1, 3)
+        total = _kronecker_sum(terms, grams * precisions[:, None, None])
         square = total[:, :-1, :, :-1].flatten(2).flatten(0, 1)
         slopes = solve(square, total[:, :-1, 0, -1].flatten()).view(size, -1)
         slopes = torch.cat([-slopes, torch.eye(size, 1)], 1)
@@ -186,6 +184,21 @@ def _regress(terms: Tensor, grams: Tensor, counts: Tensor, near: Tensor) -> tupl
             target = fitted + (variances / fitted.exp() - 1).clamp(max=wildest)
         log_variance = solve(information, scores @ target)
     return slopes, log_variance / 2
+
+
+def _kronecker_sum(terms: Tensor, grams: Tensor) -> Tensor:
+    """``einsum("ni,nj,nab->iajb", terms, terms, grams)``, in which both pairs are symmetric."""
+    (i, j), (a, b) = (torch.triu_indices(one.shape[1], one.shape[1]) for one in (terms, grams))
+
+    def summed(rows: Tensor) -> Tensor:
+        some = terms[rows].T.contiguous()
+        return (some[i] * some[j]) @ grams[rows][:, a, b]
+
+    upper = reduce(Tensor.add_, side_by_side(summed, torch.arange(len(terms)).split(512)))
+    total = terms.new_empty(2 * (terms.shape[1], grams.shape[1]))
+    for (first, second), (left, right) in product([(i, j), (j, i)], [(a, b), (b, a)]):
+        total[first[:, None], left, second[:, None], right] = upper
+    return total
 
 
 def _solved(square: Tensor, right: Tensor) -> Tensor:

@@ -122,7 +122,9 @@ def _quantiles(rows: np.ndarray, levels: list[float]) -> np.ndarray:
     """Column quantiles that skip NaN; ``np.nanquantile`` loops over the columns in Python."""
     last = np.maximum(np.isfinite(rows).sum(0) - 1, 0)
     index = np.rint(np.multiply.outer(levels, last)).astype(int)
-    return np.take_along_axis(np.sort(rows, 0), index, 0)
+    columns = torch.from_numpy(rows).T.clone(memory_format=torch.contiguous_format).numpy()
+    columns.sort()
+    return np.take_along_axis(columns.T, index, 0)
 
 
 def _shared_moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

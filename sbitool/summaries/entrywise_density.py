@@ -123,10 +123,12 @@ class EntryDensity(nn.Module):
         def sampled(block: tuple[Tensor, Stream]) -> tuple[Tensor, ...]:
             some, stream = block
             known, target, seen = self.encode(data[some], jitter=stream)
-            row, place = (seen & (stream.uniform(*seen.shape) < share)).nonzero().T
+            picks = (seen & (stream.uniform(*seen.shape) < share)).flatten().nonzero()[:, 0]
+            known = known.flatten(0, 1).T.index_select(1, picks)
             # A series that explodes still has its first steps.
-            tame = ((known := known[row, place]).abs() < WILDEST).all(1)
-            return w[some][row[tame]], known[tame], target[:, row[tame], place[tame]].T
+            tame = (known.abs() < WILDEST).all(0).nonzero()[:, 0]
+            known, picks = known.T.contiguous().index_select(0, tame), picks[tame]
+            return w[some[picks // seen.shape[1]]], known, target.flatten(1)[:, picks].T
 
         blocks = [(some, Stream()) for some in used.split(max(1, 4 * BLOCK // data.entries))]
         return [torch.cat(column) for column in zip(*side_by_side(sampled, blocks), strict=True)]

@@ -46,16 +46,16 @@ class TensorRows:
         order = self.index
         if shuffle:
             order = order[torch.randperm(len(order), device=order.device)]
-        chunks = order.split(size)
-        if len(chunks) > 1 and 2 * len(chunks[-1]) < size:
+        whole, rest = divmod(len(order), size)
+        every = [size] * whole + [rest] * (rest > 0 or not whole)
+        if whole and 0 < 2 * rest < size:
             # A last batch of a few rows makes a noisy step, and one row breaks batch norm.
-            chunks = chunks[:-2] + order[(len(chunks) - 2) * size :].tensor_split(2)
+            every[-2:] = (size + rest + 1) // 2, (size + rest) // 2
         # Small batches are gathered several at a time, because each call costs more than its copy.
         entries = size * max(math.prod(tensor.shape[1:]) for tensor in self.tensors)
         several = max(1, _ENTRIES_AT_A_TIME // max(entries, 1)) if order.is_cpu else 1
-        for start in range(0, len(chunks), several):
-            group = chunks[start : start + several]
-            rows, sizes = torch.cat(group), [chunk.shape[0] for chunk in group]
+        groups = [every[start : start + several] for start in range(0, len(every), several)]
+        for rows, sizes in zip(order.split(list(map(sum, groups))), groups, strict=True):
             gathered = (t.index_select(0, rows.to(t.device)) for t in self.tensors)
             # Unlike split's views, these may be changed in place, as a user's module might.
             parts = ([t] if several == 1 else t.unsafe_split_with_sizes(sizes) for t in gathered)
