@@ -10,10 +10,11 @@ from torch import Tensor
 from .._tensors import as_floats
 from .._threads import side_by_side
 from ..data import Dataset, Field, Layout
-from .summary import Summary
+from .summary import Pairs, Summary
 
 _MOST_AXES, _MOST_CHANNELS = 3, 8
 _BLOCK = 2**18  # entries
+_EXAMPLES, _MOST_EXAMPLE_ENTRIES = (100, 300), 2**19
 
 
 class GridSummary(Summary):
@@ -31,17 +32,20 @@ class GridSummary(Summary):
         return few and not field.ragged
 
     def forward(self, rows: Dataset, guess: Tensor | None) -> Tensor:
-        x, last = rows.x[self.part], range(-len(self.axes), 0)
-        grids = x.movedim([axis + 1 for axis in self.axes], list(last)).reshape(-1, *self.sides)
-        blocks = grids.split(max(1, _BLOCK // math.prod(self.sides)))
-        columns = torch.cat(side_by_side(self._of_block, blocks))
-        return columns.view(len(x), -1).nan_to_num(0.0, 1e30, -1e30)
+        blocks = self._grids(rows).split(max(1, _BLOCK // math.prod(self.sides)))
+        columns = torch.cat(side_by_side(lambda block: self.columns(*_centred(block)), blocks))
+        return columns.view(len(rows), -1).nan_to_num(0.0, 1e30, -1e30)
 
-    def _of_block(self, block: Tensor) -> Tensor:
-        values = as_floats(block).flatten(1).clamp(-1e30, 1e30)
-        values = (values - values.nanmean(1, keepdim=True)).nan_to_num().float()
-        size = values.abs().amax(1, keepdim=True).clamp(min=1e-30)
-        return self.columns((values / size).view(block.shape), size)
+    def examples(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        """Some grids from all over the ``pairs``, as ``columns`` gets them, and the u of each."""
+        count = min(max(_MOST_EXAMPLE_ENTRIES // self.field.entries, _EXAMPLES[0]), _EXAMPLES[1])
+        rows = torch.arange(0, len(pairs.u), -(-len(pairs.u) // count))
+        grids = _centred(self._grids(pairs.data[rows]))[0]
+        return grids, pairs.u[rows].repeat_interleave(len(grids) // len(rows), 0)
+
+    def _grids(self, rows: Dataset) -> Tensor:
+        axes, last = [axis + 1 for axis in self.axes], list(range(-len(self.axes), 0))
+        return rows.x[self.part].movedim(axes, last).reshape(-1, *self.sides)
 
     def columns(self, grids: Tensor, size: Tensor) -> Tensor:
         """``(n, k)`` of ``grids (n, *sides)``, which were centred and divided by ``size (n, 1)``.
@@ -49,6 +53,19 @@ class GridSummary(Summary):
         A gap is 0.
         """
         raise NotImplementedError
+
+
+def _centred(grids: Tensor) -> tuple[Tensor, Tensor]:
+    values = as_floats(grids).flatten(1).clamp(-1e30, 1e30)
+    values = (values - values.nanmean(1, keepdim=True)).nan_to_num().float()
+    size = values.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return (values / size).view(grids.shape), size
+
+
+def bounded(residuals: Tensor) -> Tensor:
+    """The score of heavy-tailed noise, in the units of the ``residuals (n, ...)``."""
+    usual = residuals.abs().mean(list(range(1, residuals.ndim)), keepdim=True) + 1e-12
+    return (residuals / usual).tanh() * usual
 
 
 def least_squares(gram: Tensor, products: Tensor) -> Tensor:

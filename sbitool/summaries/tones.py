@@ -7,11 +7,14 @@ import math
 import torch
 from torch import Tensor
 
-from .grid import GridSummary, least_squares, place_of_largest
-from .summary import SLOW, register_summary
+from .._rule import winner
+from ..data import Layout
+from ..regression.ridge import Ridge, student_scores
+from .grid import GridSummary, bounded, least_squares, place_of_largest
+from .summary import SLOW, Pairs, register_summary
 
 _PADDING = 2  # a wave between two Fourier modes then loses at most a tenth along each axis
-_STEPS = 3
+_STEPS, _HARMONICS, _DEGREE = 3, 4, 3
 
 
 @register_summary
@@ -19,39 +22,87 @@ class Tones(GridSummary):
     """Fits ``a cos(2 pi f t) + b sin(2 pi f t) + c``, from the periodogram's peak, by Gauss-Newton.
 
     That is the maximum likelihood under white noise (Rife and Boorstyn 1974). The columns are its
-    frequency, amplitude and phase, in each of the forms in which a model may state them.
+    frequency, amplitude and phase, in each of the forms in which a model may state them. What it
+    leaves is read in its own phase, which shows a fading, a chirp and overtones.
+
+    Attributes:
+        noise: What the periodogram is divided by before its peak is sought.
     """
 
     kind, cost = "tones", SLOW
+    noise: Tensor
+    times: Tensor
+    envelopes: Tensor
+
+    def __init__(self, part: str, layout: Layout, dim: int) -> None:
+        super().__init__(part, layout, dim)
+        self.register_buffer("noise", torch.ones_like(self._power(torch.zeros(1, *self.sides))))
+        axes = ((torch.arange(side) + 0.5) / side - 0.5 for side in self.sides)
+        times = torch.cartesian_prod(*axes).view(-1, len(self.sides))
+        self.register_buffer("times", math.tau * times.T, persistent=False)
+        bends = (torch.special.legendre_polynomial_p(2 * times, k + 1) for k in range(_DEGREE))
+        envelopes = torch.cat([torch.ones(len(times), 1), *bends], 1) / len(times)
+        self.register_buffer("envelopes", envelopes, persistent=False)
+
+    def fit(self, pairs: Pairs) -> None:
+        """The rows' median periodogram is the noise's, unless they share the wave's frequency."""
+        grids, u = self.examples(pairs)
+        power = self._power(grids)
+        usual = power.median(0, keepdim=True).values
+        usual = usual.flatten().index_fill(0, torch.tensor(0), usual.max()).view_as(usual)
+        options = torch.ones_like(usual), usual + 1e-6 * usual.max() + 1e-30
+        found = (self._cycles(power / noise).abs() / torch.tensor(self.sides) for noise in options)
+        errors = (Ridge(4 * frequencies).student(u)[1] for frequencies in found)
+        self.noise = options[winner([student_scores(one)[0] for one in errors])]
+
+    def _power(self, grids: Tensor) -> Tensor:
+        waves = torch.fft.rfftn(grids.detach(), [_PADDING * side for side in self.sides])
+        return waves.real.square() + waves.imag.square()
+
+    def _cycles(self, power: Tensor) -> Tensor:
+        """``(n, axes)``: those of the strongest wave, along each whole side."""
+        sides, cycles = power.new_tensor(self.sides), place_of_largest(power)[1] / _PADDING
+        return torch.where(cycles > sides / 2, cycles - sides, cycles)
 
     def columns(self, grids: Tensor, size: Tensor) -> Tensor:
-        sides, values = grids.new_tensor(self.sides), grids.flatten(1)
-        waves = torch.fft.rfftn(grids.detach(), [_PADDING * side for side in self.sides])
-        cycles = place_of_largest(torch.view_as_real(waves).square().sum(-1))[1] / _PADDING
-        cycles = torch.where(cycles > sides / 2, cycles - sides, cycles)  # along each whole side
-        axes = ((torch.arange(side, device=grids.device) + 0.5) / side - 0.5 for side in self.sides)
-        times = math.tau * torch.cartesian_prod(*axes).view(-1, len(sides)).T
+        sides, values, times = grids.new_tensor(self.sides), grids.flatten(1), self.times.to(grids)
+        cycles = self._cycles(self._power(grids) / self.noise.to(grids))
         for step in range(_STEPS + 1):
-            cos, sin = (cycles @ times).cos(), (cycles @ times).sin()
+            angles = cycles @ times
+            cos, sin = angles.cos(), angles.sin()
             basis = torch.stack([cos, sin, torch.ones_like(cos)], 1)
             weights = _fitted(basis, values)
             a, b, _ = weights.split(1, 1)
             if step < _STEPS:
                 slopes = (b * cos - a * sin)[:, None] * times
-                cycles = cycles + _fitted(torch.cat([basis, slopes], 1), values)[:, 3:].clamp(
-                    -0.3, 0.3
-                )
-        noise = (values - (weights[:, None] @ basis)[:, 0]).square().mean(1, keepdim=True) + 1e-12
+                move = _fitted(torch.cat([basis, slopes], 1), values)[:, 3:]
+                cycles = cycles + move.clamp(-0.3, 0.3)
+        residuals = values - (weights[:, None] @ basis)[:, 0]
+        noise = residuals.square().mean(1, keepdim=True) + 1e-12
         amplitude = (a**2 + b**2 + 1e-12).sqrt()
         frequency = ((cycles / sides).square().sum(1, keepdim=True) + 1e-12).sqrt()
         middle = (-b).atan2(a + 1e-12)
-        phases = torch.cat([middle, middle + cycles @ times[:, :1]], 1)  # and at the first entry
+        phases = torch.cat([middle, middle + angles[:, :1]], 1)  # and at the first entry
         circle = torch.cat([phases.cos(), phases.sin()], 1)
+        # An arc of the circle is unbroken in at least one of these.
+        arcs = torch.cat([phases, phases + math.pi], 1).remainder(math.tau)
         scales = torch.cat([amplitude * size, noise.sqrt() * size, frequency], 1)
         direction = cycles / sides / frequency
         columns = [cycles, 1 / frequency, scales, scales.log(), circle, circle * amplitude * size]
         # A wave and its opposite are one, which products of the direction do not tell apart.
-        return torch.cat([*columns, direction * direction[:, :1], direction[:, :1].asin()], 1)
+        columns += [direction * direction[:, :1], direction[:, :1].asin(), arcs]
+        form = self._form(residuals, angles + middle)
+        return torch.cat([*columns, form.flatten(1) / amplitude, form[..., 0] * size], 1)
+
+    def _form(self, residuals: Tensor, angles: Tensor) -> Tensor:
+        """``(n, waves, envelopes)``: each harmonic's slow change, in phase and in quadrature."""
+        cos, sin, tame = angles.cos(), angles.sin(), bounded(residuals)
+        waves = [tame * cos, tame * sin, residuals * cos, residuals * sin]
+        for _ in range(_HARMONICS - 1):
+            real, imaginary = waves[-2:]
+            waves += [real * cos - imaginary * sin, real * sin + imaginary * cos]
+        envelopes = self.envelopes.to(residuals)
+        return torch.stack([wave @ envelopes for wave in waves], 1)
 
 
 def _fitted(basis: Tensor, values: Tensor) -> Tensor:

@@ -86,9 +86,26 @@ def source(theta):
     return theta[:, 2, None, None] * down[:, :, None] * across[:, None]
 
 
+def overtones(theta):
+    angles = math.tau * theta[:, :1] * np.arange(300) + theta[:, 2:]
+    return theta[:, 1:2] * sum(0.7**k * np.cos((k + 1) * angles) for k in range(3))
+
+
+def tilted(theta):
+    down, across = np.mgrid[:20, :20][:, None] - theta.T[:2, :, None, None]
+    return theta[:, 2, None, None] / (1 + (down**2 + down * across + across**2) / 6) ** 2
+
+
 @pytest.mark.parametrize(
     ("signal", "prior", "truth", "kind"),
     [
+        (
+            overtones,
+            ["uniform(0.02, 0.1)", "uniform(3, 6)", "uniform(-1, 1)"],
+            [0.07, 4, 0.2],
+            "tones",
+        ),
+        (tilted, ["uniform(5, 14)", "uniform(5, 14)", "uniform(8, 16)"], [6.3, 11.5, 12], "peaks"),
         (
             tone,
             ["uniform(0.02, 0.4)", "uniform(3, 6)", "periodic(0, 6.2832)"],
@@ -109,6 +126,16 @@ def test_a_thing_at_an_unknown_place_is_found(signal, prior, truth, kind):
         best = best + np.linalg.lstsq(slopes.T, (x - signal(best[None])).ravel())[0]
     assert kind in used(estimator)
     assert_as_laplace(estimator.sample((2000,), x, seed=0)[:, 0], signal, best, 1.0, 0.8, 1.5)
+
+
+def test_a_tone_is_found_below_the_power_of_red_noise():
+    prior, rng = ["uniform(0.15, 0.4)"], np.random.default_rng(0)
+    theta = Prior(prior).sample((800,), seed=0).double().numpy()
+    x = np.cos(math.tau * theta * np.arange(200)) + 0.5 * rng.normal(size=(800, 200)).cumsum(1)
+    estimator = posterior_nn()(theta[:700], x[:700], prior)
+    draws = estimator.sample((100,), x[700:], seed=0).numpy()
+    assert "tones" in used(estimator)
+    assert np.median(abs(draws - theta[700:])) < 0.1 / 200  # a tenth of the modes' spacing
 
 
 def test_the_spectrum_of_a_field_tells_its_slope_and_its_direction():
