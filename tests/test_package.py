@@ -27,6 +27,29 @@ def test_an_import_loads_only_what_it_needs(code, unwanted):
     subprocess.run([sys.executable, "-c", f"{check}, loaded"], check=True)
 
 
+@pytest.mark.parametrize(
+    "name, registers",
+    [
+        (
+            "load",
+            ["estimators.factor.FACTORS", "summaries.summary.SUMMARIES", "priors.part._KINDS"],
+        ),
+        ("check", ["diagnostics.checks.CHECKS", "estimators.factor.FACTORS"]),
+    ],
+)
+def test_a_fresh_process_knows_every_kind(name, registers):
+    root = Path(sbitool.__file__).parent
+    modules = [
+        ".".join(["sbitool", *file.relative_to(root).with_suffix("").parts])
+        for file in root.rglob("*.py")
+        if re.search(r"^@register|^FACTORS\[|^class .*\(\w*Part\)", file.read_text("utf-8"), re.M)
+    ]
+    kinds = "{" + ", ".join(f"*sbitool.{one}" for one in registers) + "}"
+    code = f"from sbitool import {name}; import sbitool; known = {kinds}"
+    code += f"; import {', '.join(modules)}; assert {kinds} == known, {kinds} - known"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_manual_lists_every_public_name():
     listed = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
     for name in [*sbitool.__all__, *sbitool.diagnostics.__all__, *sbitool.plots.__all__]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from torch import nn
 
+from .. import likelihoods as likelihoods  # which registers factors that files may name
 from .._noise_text import Stated
 from .._tensors import Device, resolve_device
 from .._torch_settings import own_settings
