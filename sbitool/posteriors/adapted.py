@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,23 +10,31 @@ from .._random import Stream
 from .._threads import one_thread
 from ..data import Dataset
 from ..estimators import Bound, Factor, register
-from ..samplers.importance import LEAST_EFFICIENCY, fit_proposal
+from ..samplers.covering import cover
+from ..samplers.importance import GOOD_EFFICIENCY, LEAST_EFFICIENCY, fit_proposal
 from ..samplers.students import StudentMixture
-from ..samplers.weights import efficiency
+from ..samplers.weights import MOST_K_HAT, efficiency, pareto_k
 from .mixture import Mixture
 from .product import parts_of, with_replaced
 from .proposals import Capped
+from .refusal import fingerprints
+
+Proposal = tuple[StudentMixture, float]  # with the share of the draws that the flow gives beside it
+_MANY = 4096  # draws, with which ``sample`` begins; to steer a round takes fewer
+_WORK, _MOST_STAGES = 150, 22  # in passes of the default flow, for each point of a stage
 
 
 @register
 class Adapted(Capped):
     """Each observation gets a mixture, moved by degrees from the rounds' proposals to the pool.
 
-    Where the pool is too curved for that, the flow gives a share of the draws. The mixture's heavy
-    tails bound the weights, so they need no ceiling.
+    Where the pool is too curved for that, the flow gives a share of the draws. Where that is poor
+    too, and many draws are wanted for one observation, it is covered with many components. The
+    mixture's heavy tails bound the weights, so they need no ceiling.
     """
 
     kind = "undrawn product"  # its name in saved files
+    _latest: tuple[list[str], Proposal] | None = None
 
     def given(self, observed: Dataset) -> Bound:
         bound, device = [factor.given(observed) for factor in self.factors], self.bijection.device
@@ -44,22 +50,37 @@ class Adapted(Capped):
         def scores(points: np.ndarray) -> np.ndarray:
             return _host(log_density(placed(points)).nan_to_num(-1e30, -1e30, -1e30))
 
-        @cache
         @one_thread()
-        def proposals() -> tuple[StudentMixture, float]:
-            """The mixture, and the share of the draws that the flow gives beside it."""
+        def fitted(thorough: bool) -> Proposal:
             dim, start = self.bijection.dim, _widened(self.correction.mixture, len(observed))
             shape, stream = (len(observed), 600 + 100 * dim, dim), Stream(0)
-            fitted = fit_proposal(scores, shape, stream.numpy, start=start)
-            if (own := fitted.efficiency.min()) >= LEAST_EFFICIENCY:
-                return fitted.proposal, 0.0
+            mixture, _, worth, _ = fit_proposal(scores, shape, stream.numpy, start=start)
+            if thorough and worth.min() < GOOD_EFFICIENCY:  # few draws flatter a poor proposal
+                points, log_q = mixture.sample(4 * shape[1], stream.numpy)
+                log_weights = scores(points) - log_q
+                worth = efficiency(log_weights) * (pareto_k(log_weights[0]) < MOST_K_HAT)
+            if (own := worth.min()) >= LEAST_EFFICIENCY:
+                return mixture, 0.0
             u = flow.weighted_draws(shape[1], stream)[0]
             theirs = efficiency(scores(_host(u)) - _host(flow.log_density(u))).min()
-            return fitted.proposal, float(theirs / (own + theirs))
+            stages = min(int(_WORK / (self.cost + dim / 4)), _MOST_STAGES)
+            if thorough and stages and theirs < GOOD_EFFICIENCY:
+                return cover(scores, mixture, stages, stream.numpy), 0.0
+            return mixture, float(theirs / (own + theirs))
+
+        def proposal_for(count: int) -> Proposal:
+            if len(observed) > 1 or count < _MANY:
+                return fitted(False)
+            if self._latest is None or self._latest[0] != fingerprints(observed):
+                self._latest = fingerprints(observed), fitted(True)
+            return self._latest[1]
+
+        proposal: Proposal | None = None
 
         @torch.no_grad()
         def propose(count: int, stream: Stream) -> tuple[Tensor, Tensor]:
-            mixture, share = proposals()
+            nonlocal proposal
+            mixture, share = proposal = proposal or proposal_for(count)
             borrowed = int(share * count)
             points, log_q = mixture.sample(count - borrowed, stream.numpy)
             if borrowed:  # the balance heuristic of Veach and Guibas (1995)

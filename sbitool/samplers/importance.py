@@ -19,7 +19,7 @@ Scores = Callable[[np.ndarray], np.ndarray]  # from (m, n, d) to (m, n), with -i
 
 _MOST_STAGES = 30
 _KEPT = 0.2  # the share of a stage's points that its flattened weights are worth
-_GOOD = 0.5  # an efficiency that more stages would hardly raise
+GOOD_EFFICIENCY = 0.5  # an efficiency that more stages would hardly raise
 _DEFENSIVE = 0.15
 # Below this, the weights have a tail that a few thousand draws do not show.
 LEAST_EFFICIENCY = 0.15
@@ -48,7 +48,7 @@ def fit_proposal(
     scores: Scores,
     shape: tuple[int, int, int],
     rng: np.random.Generator,
-    enough: float = _GOOD,
+    enough: float = GOOD_EFFICIENCY,
     start: StudentMixture | None = None,
 ) -> Fitted:
     """Move a mixture to each of ``m`` targets, with ``(m, n, d)`` points a stage.

@@ -107,7 +107,7 @@ def fit_students(points: np.ndarray, rng: np.random.Generator, least: int = 15) 
     if len(points) <= 8 and len(fits) == len(_SIZES) and scores[-1] > scores[-2] + 0.5:
         fits.append(fit_by_em(train, _MANY_MODES, rng, 4))
         scores.append(fits[-1].log_prob(held_out).mean())
-    return _refine(fits[int(np.argmax(scores))], points, 3)
+    return refined(fits[int(np.argmax(scores))], points, 3)
 
 
 def has_many_modes(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -124,7 +124,7 @@ def fit_by_em(
 
     Those are shared out as by Student-t's with this ``freedom``; by default the mixture's own.
     """
-    return _refine(_seed(points, size, rng), points, steps if size > 1 else 0, freedom)
+    return refined(_seed(points, size, rng), points, steps if size > 1 else 0, freedom)
 
 
 def _seed(points: np.ndarray, size: int, rng: np.random.Generator) -> StudentMixture:
@@ -139,9 +139,10 @@ def _seed(points: np.ndarray, size: int, rng: np.random.Generator) -> StudentMix
     return _moments(points, 1.0 * (np.argmin(gaps, 0)[:, None] == np.arange(size)[:, None]))
 
 
-def _refine(
+def refined(
     mixture: StudentMixture, points: np.ndarray, steps: int, freedom: float = 0.0
 ) -> StudentMixture:
+    """After so many further ``steps`` of expectation and maximisation."""
     for _ in range(steps):
         mixture.freedom = freedom or mixture.freedom
         mixture = _moments(points, mixture.shares(points))

@@ -107,11 +107,14 @@ def test_the_density_is_normalised_and_is_that_of_the_draws(posterior):
     torch.testing.assert_close(draws.abs().mean(0), masses @ GRID.abs(), atol=0.03, rtol=0)
 
 
-def test_a_pool_that_no_mixture_fits_borrows_draws_from_the_flow(flow, monkeypatch):
-    posterior = pooled(flow, Exact)
-    assert parts_of(posterior, adapted.Adapted)
+@pytest.mark.parametrize("good", [0.0, 1.0], ids=["borrows from the flow", "is covered"])
+def test_a_pool_that_no_small_mixture_fits(flow, monkeypatch, good):
+    monkeypatch.setattr(adapted, "GOOD_EFFICIENCY", good)
+    monkeypatch.setattr(adapted, "_MOST_STAGES", 4)
     evidences = []
     for least in 0.0, 1.0:
+        posterior = pooled(flow, Exact)
+        assert parts_of(posterior, adapted.Adapted)
         monkeypatch.setattr(adapted, "LEAST_EFFICIENCY", least)
         bound = posterior.product.given(posterior.observed)
         (u,), (log_weights,) = bound.weighted_draws(8000, Stream(0))
