@@ -64,8 +64,9 @@ class Adapted(Capped):
             u = flow.weighted_draws(shape[1], stream)[0]
             theirs = efficiency(scores(_host(u)) - _host(flow.log_density(u))).min()
             stages = min(int(_WORK / (self.cost + dim / 4)), _MOST_STAGES)
-            if thorough and stages and theirs < GOOD_EFFICIENCY:
-                return cover(scores, mixture, stages, stream.numpy), 0.0
+            worthwhile = thorough and theirs < GOOD_EFFICIENCY
+            if worthwhile and (covered := cover(scores, start, stages, stream.numpy)):
+                return covered, 0.0
             return mixture, float(theirs / (own + theirs))
 
         def proposal_for(count: int) -> Proposal:
