@@ -168,13 +168,14 @@ def after_rounds(product: Factor, prior: BasePrior, proposal: Mixture) -> Factor
     return with_replaced(product, estimator, Capped([estimator, correction], [1, 1], _CUT))
 
 
-def pooled(product: Factor, likelihood: Factor, weight: float) -> Factor:
+def pooled(product: Factor, likelihood: Factor, weight: float, cut: float = 0.0) -> Factor:
     """The logarithmic pool ``posterior ** (1 - weight) * (likelihood * prior) ** weight``.
 
-    ``product`` is from ``after_rounds``. The likelihood mends the flow's tails, so none are cut.
+    ``product`` is from ``after_rounds``. The likelihood mends the flow's tails, so by default no
+    weights are ``cut``.
     """
     capped = parts_of(product, Capped)[0]
     flow, correction = capped.flow, capped.correction
     joint = [likelihood, PriorDensity(correction.prior), *chance_in(product)]
     powers = [1 - weight] * 2 + [weight] * len(joint)
-    return with_replaced(product, capped, Capped([flow, correction, *joint], powers, 0.0))
+    return with_replaced(product, capped, Capped([flow, correction, *joint], powers, cut))

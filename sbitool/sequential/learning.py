@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .._messages import quietly, say
 from .._noise_text import Stated
@@ -24,6 +25,7 @@ from ..training.placement import Placement
 from .loop import Round
 from .pooling import pool_likelihoods
 from .proposals import Proposal
+from .sharing import share_likelihood
 
 _ENSEMBLE = 3
 _HELD_OUT = 0.1, 0.2  # the least share of the pairs, and the most
@@ -137,10 +139,8 @@ class Learning:
             return flow
         recipe = flow.record.recipe
         assert isinstance(recipe, Recipe)
-        posterior, step = pool_likelihoods(
-            flow,
-            pairs,
-            seed,
+        pool = partial(
+            pool_likelihoods,
             candidates=candidates,
             wider=wider,
             coarse=self.coarse,
@@ -148,6 +148,7 @@ class Learning:
             placement=recipe.placement,
             steering=candidates is not None,
         )
+        posterior, step = (pool if flow.observed else share_likelihood)(flow, pairs, seed)
         posterior.record.recipe = recipe.then(step) if step else recipe
         for choice in posterior.record.choices if self.final.show and candidates is None else ():
             if choice.used:

@@ -29,7 +29,7 @@ from ..training.placement import Placement
 from .stacking import Entrant, Judge
 
 STAGE = "likelihood"
-_LEAST_PAIRS, _MOST_PAIRS = 20, 600  # that judge
+LEAST_PAIRS, MOST_PAIRS = 20, 600  # that judge
 _DRAWS, _LEAST_EFFECTIVE = 2048, 10
 _HOPELESS = 1.5  # nats behind the leader, after a first trial
 
@@ -42,7 +42,7 @@ class Pooling:
     weight: float
 
     def __call__(self, flow: Posterior, pairs: Dataset, seed: int) -> Posterior:
-        start, pairs = _capped(flow), pairs[pairs.usable()]
+        start, pairs = capped(flow), pairs[pairs.usable()]
         with (attempt := Choice(STAGE, "")).trial(), quietly(), seeded(seed, flow.device):
             return self.pooled(start, [_fitted(*one, start, pairs) for one in self.winners])
         warn(f"The flow answers alone, as its likelihood failed on these pairs: {attempt.reason}")
@@ -106,11 +106,11 @@ def pool_likelihoods(
         with (choice := Choice(STAGE, title_of(candidate))).trial():
             if not candidate.suits(pairs.layout, len(pairs)):
                 continue
-        if candidate.is_cheap or len(held_out) >= _LEAST_PAIRS:
+        if candidate.is_cheap or len(held_out) >= LEAST_PAIRS:
             choices[candidate] = choice
     if not choices:
         return flow, None
-    start, stream = _capped(flow), Stream(seed)
+    start, stream = capped(flow), Stream(seed)
     with quietly(), seeded(seed, flow.device):
         u = _draws(start, stream)
         known = flow.prior, flow.estimator, held_out, frame_of(u).to(flow.device)
@@ -120,7 +120,7 @@ def pool_likelihoods(
         setting = Setting(*known, wider, coarse, training or {}, placement, steering)
         contest = _Contest(start, pairs, setting)
         standing = {one: choice for one, choice in choices.items() if not choice.reason}
-        decide = contest.by_rule if len(held_out) >= _LEAST_PAIRS else contest.by_default
+        decide = contest.by_rule if len(held_out) >= LEAST_PAIRS else contest.by_default
         result, pooling = decide(standing, stream) or (flow.changed(), None)
     result.record.choices = [*flow.record.choices, *choices.values()]
     return result, pooling
@@ -154,7 +154,7 @@ class _Contest:
         """A winner that fails at the observation gives way to the next."""
         held_out = self.setting.held_out
         far = ~is_near(self.flow.estimator, held_out, self.setting.frame).cpu()
-        judge = Judge(self.flow.product, held_out[far.argsort(stable=True)[:_MOST_PAIRS]], stream)
+        judge = Judge(self.flow.product, held_out[far.argsort(stable=True)[:MOST_PAIRS]], stream)
         entrants: list[Entrant] = []
         for candidate, choice in choices.items():
             with choice.trial():
@@ -223,7 +223,7 @@ def _crosses_a_seam(u: Tensor, flow: Posterior) -> bool:
     return bool((ends[torch.tensor(flow.estimator.bijection.periodic)] > 0.05).any())
 
 
-def _capped(flow: Posterior) -> Posterior:
+def capped(flow: Posterior) -> Posterior:
     """A single round has no proposals to undo, but takes the same form as the others."""
     if parts_of(flow, Capped):
         return flow
@@ -241,9 +241,9 @@ def _fitted(
 def _confined(
     candidate: type[Likelihood], setting: Setting, flow: Posterior, factor: Factor
 ) -> Factor:
-    capped = parts_of(flow, Capped)[0]
     if candidate.is_local:
-        factor = Nearby(factor, setting.frame, capped.flow, capped.correction)
+        product = parts_of(flow, Capped)[0]
+        factor = Nearby(factor, setting.frame, product.flow, product.correction)
     return factor.to(flow.device)
 
 

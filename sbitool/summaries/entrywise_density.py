@@ -22,6 +22,7 @@ _REACH = 6.0  # in sds of the pairs that matter: rows this far off still teach t
 _LEAST_ROWS, _MOST_ENTRIES, _MOST_EPOCHS, _VALIDATION = 2000, 2**20, 12, 2**14
 _TRAINING = FitSettings(1024, learning_rate=0.015, weight_decay=0.02)
 STAGES = 400_000, 600_000, 3_000_000  # entries to train on
+_UNFINISHED = 0.3  # nats a series, for each parameter: a last stage that gains more runs on
 BLOCK = 2**13  # entries at a time
 
 
@@ -89,17 +90,17 @@ class EntryDensity(nn.Module):
             self._fit_scales(data, u, count)
         entries, self.stage = STAGES[self.stage], self.stage + 1
         w, known, targets = self._sampled(data, u, min(entries, _MOST_ENTRIES))
-        held, epochs = min(len(w) // 10, _VALIDATION), min(round(entries / len(w)), _MOST_EPOCHS)
-        # Gains are tiny for each entry and add up over a series, so it never stops early.
-        settings = replace(_TRAINING, max_num_epochs=max(epochs, 1), stop_after_epochs=2**20)
+        held = min(len(w) // 10, _VALIDATION)
         for channel, (network, context) in enumerate(self._channels(known, w)):
             rows = targets[:, channel].contiguous(), context
             validation, training = zip(*(one.tensor_split([held]) for one in rows), strict=True)
-            both = TensorRows(*training), TensorRows(*validation)
-            fit(network.requires_grad_(), EntryNetwork.batch_loss, *both, settings)
+            epochs = min(max(round(entries / len(w)), 1), _MOST_EPOCHS)
+            gain = _trained(network, training, validation, epochs) * self.steps.field.steps
             if self.stage < len(STAGES):
                 self.networks[channel], kept = network.pruned(*validation)
                 self.chosen[channel] = list(compress(self.chosen[channel], kept))
+            elif gain > _UNFINISHED * self.dim:
+                _trained(network, training, validation, 4 * epochs)
         self.requires_grad_(False)
 
     def _fit_scales(self, data: Dataset, u: Tensor, count: int) -> None:
@@ -132,3 +133,15 @@ class EntryDensity(nn.Module):
 
         blocks = [(some, Stream()) for some in used.split(max(1, 4 * BLOCK // data.entries))]
         return [torch.cat(column) for column in zip(*side_by_side(sampled, blocks), strict=True)]
+
+
+def _trained(
+    network: EntryNetwork, training: Sequence[Tensor], validation: Sequence[Tensor], epochs: int
+) -> float:
+    """Returns the gain, in nats an entry."""
+    before = float(network.requires_grad_(False).batch_loss(*validation).mean())
+    # Gains are tiny for each entry and add up over a series, so it never stops early.
+    settings = replace(_TRAINING, max_num_epochs=epochs, stop_after_epochs=2**20)
+    both = TensorRows(*training), TensorRows(*validation)
+    fit(network.requires_grad_(), EntryNetwork.batch_loss, *both, settings)
+    return before - float(network.requires_grad_(False).batch_loss(*validation).mean())

@@ -32,7 +32,7 @@ class GridSummary(Summary):
         return few and not field.ragged
 
     def forward(self, rows: Dataset, guess: Tensor | None) -> Tensor:
-        blocks = self._grids(rows).split(max(1, _BLOCK // math.prod(self.sides)))
+        blocks = self.grids(rows).split(max(1, _BLOCK // math.prod(self.sides)))
         columns = torch.cat(side_by_side(lambda block: self.columns(*_centred(block)), blocks))
         return columns.view(len(rows), -1).nan_to_num(0.0, 1e30, -1e30)
 
@@ -40,10 +40,11 @@ class GridSummary(Summary):
         """Some grids from all over the ``pairs``, as ``columns`` gets them, and the u of each."""
         count = min(max(_MOST_EXAMPLE_ENTRIES // self.field.entries, _EXAMPLES[0]), _EXAMPLES[1])
         rows = torch.arange(0, len(pairs.u), -(-len(pairs.u) // count))
-        grids = _centred(self._grids(pairs.data[rows]))[0]
+        grids = _centred(self.grids(pairs.data[rows]))[0]
         return grids, pairs.u[rows].repeat_interleave(len(grids) // len(rows), 0)
 
-    def _grids(self, rows: Dataset) -> Tensor:
+    def grids(self, rows: Dataset) -> Tensor:
+        """``(n * channels, *sides)``, before they are centred."""
         axes, last = [axis + 1 for axis in self.axes], list(range(-len(self.axes), 0))
         return rows.x[self.part].movedim(axes, last).reshape(-1, *self.sides)
 

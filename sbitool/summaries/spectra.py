@@ -8,13 +8,15 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..data import Layout
+from .._tensors import as_floats
+from ..data import Dataset, Layout
 from .grid import GridSummary
-from .summary import register_summary
+from .summary import Pairs, register_summary
 
 # These fix the meaning of each column, and so are part of the posterior file's format.
 _PER_OCTAVE, _EVEN_BANDS = 3, 12
 _FOCUS = 8  # the power of the cosine by which a direction's weight falls off
+_EXAMPLES = 50
 
 
 @register_summary
@@ -24,11 +26,15 @@ class Spectra(GridSummary):
     Bands are spaced both by ratios and evenly, and each octave is also split by direction. All come
     twice: a taper stops a steep spectrum from leaking where the edges do not join, and costs
     precision where they do.
+
+    Attributes:
+        knee: If it is not 0, entries above it are read on a log scale, as a log-normal field needs.
     """
 
     kind, cost = "spectra", 3.0
     bands: Tensor
     taper: Tensor
+    knee: Tensor
 
     def __init__(self, part: str, layout: Layout, dim: int) -> None:
         super().__init__(part, layout, dim)
@@ -48,12 +54,33 @@ class Spectra(GridSummary):
         for side in self.sides:
             taper = taper[..., None] * (math.pi * (torch.arange(side) + 0.5) / side).sin()
         self.register_buffer("taper", taper, persistent=False)
+        self.register_buffer("knee", torch.zeros(()))
+
+    def fit(self, pairs: Pairs) -> None:
+        """Logs are taken of entries that are never negative, if that removes most of their skew."""
+        self.knee = torch.zeros(())
+        raw = as_floats(self.grids(pairs.data[: pairs.count][:_EXAMPLES])).flatten(1).double()
+        if (raw < 0).any() or not (raw > 0).any():
+            return
+        knee = (raw[raw > 0].min() / 2).clamp(1e-30, 1e30)
+        if _skew((raw / knee).asinh()) < _skew(raw) / 2 - 0.1:
+            self.knee = knee.float()
+
+    def grids(self, rows: Dataset) -> Tensor:
+        grids = super().grids(rows)
+        return (as_floats(grids) / knee).asinh() if (knee := float(self.knee)) else grids
 
     def columns(self, grids: Tensor, size: Tensor) -> Tensor:
         both = torch.stack([grids, grids * self.taper.to(grids.device)], 1)
         waves = torch.view_as_real(torch.fft.rfftn(both, dim=list(range(2, both.ndim))))
         power = (waves[..., 0] ** 2 + waves[..., 1] ** 2).flatten(2)[..., 1:]
         return ((power @ self.bands.to(grids.device)).flatten(1) + 1e-12).log() + 2 * size.log()
+
+
+def _skew(rows: Tensor) -> Tensor:
+    """The size of a typical row's."""
+    rows = rows - rows.nanmean(1, keepdim=True)
+    return ((rows**3).nanmean(1) / rows.square().nanmean(1) ** 1.5).abs().nanmedian()
 
 
 def _shares(places: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def test_a_posterior_that_its_simulations_limit_gets_no_pass(count, verdict, mon
 
 
 def test_a_flow_that_its_own_likelihood_beats_gets_no_pass(tmp_path):
-    problem = cooling(Folder(None, tmp_path))
+    problem = cooling(Folder(None, tmp_path)).having(estimator=posterior_nn())
     posterior = inferred(problem, problem.cases[0], 1500, seed=0)
     judged, context = adapt(posterior), problem.context[:500]
     pairs = simulate(problem.simulator(), problem.prior, 500, context=context, seed=1)

@@ -138,7 +138,27 @@ def test_a_tone_is_found_below_the_power_of_red_noise():
     assert np.median(abs(draws - theta[700:])) < 0.1 / 200  # a tenth of the modes' spacing
 
 
-def test_the_spectrum_of_a_field_tells_its_slope_and_its_direction():
+def test_a_period_is_found_at_irregular_times_and_error_bars_weigh_the_readings(device):
+    prior, rng = ["uniform(0.1, 0.9)", "uniform(1, 2)"], np.random.default_rng(0)
+    theta = Prior(prior).sample((1700,), seed=0).double().numpy()
+    days = np.sort(rng.uniform(0, 100, (1700, 60)), 1)
+    days[np.arange(60) >= rng.integers(45, 61, (1700, 1))] = np.nan
+    errors = rng.choice([0.1, 0.5], days.shape) + 0 * days
+    angles = math.tau * theta[:, :1] * days + rng.uniform(0, math.tau, (1700, 1))
+    x = theta[:, 1:] * np.cos(angles) + errors * rng.normal(size=days.shape)
+    context = np.stack([2_460_000 + days, errors], -1)
+    estimator = posterior_nn()(theta[:1500], x[:1500], prior, context=context[:1500])
+    draws = estimator.to(device).sample((100,), x[1500:], context=context[1500:], seed=0).cpu()
+    slopes = np.stack([np.cos(angles), *(theta[:, 1:] * np.sin(angles) * t for t in (1, days))], 1)
+    slopes = np.nan_to_num(slopes / errors[:, None])
+    sds = np.linalg.inv(slopes @ slopes.mT).diagonal(0, 1, 2)[:, [2, 0]] ** 0.5 / [math.tau, 1]
+    assert "periodogram" in used(estimator)
+    misses = abs(draws.median(0).values.numpy() - theta[1500:]) / sds[1500:]
+    assert np.median(misses, 0) == pytest.approx(0.674, rel=0.25)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.exp], ids=["normal", "log-normal"])
+def test_the_spectrum_of_a_field_tells_its_slope_and_its_direction(form):
     down, across = np.meshgrid(np.fft.fftfreq(20), np.fft.fftfreq(28), indexing="ij")
     size = np.hypot(down, across).clip(min=0.03)
     bases = np.stack([-np.log(size / 0.3), np.sin(2 * np.arctan2(down, across))])
@@ -146,7 +166,7 @@ def test_the_spectrum_of_a_field_tells_its_slope_and_its_direction():
     prior, rng = ["uniform(1, 3)", "uniform(-1, 1)"], np.random.default_rng(0)
     theta = Prior(prior).sample((1300,), seed=0).double().numpy()
     waves = np.fft.fft2(rng.normal(size=(1300, 20, 28))) * np.exp(np.tensordot(theta, bases, 1) / 2)
-    x = np.fft.ifft2(waves).real
+    x = form(np.fft.ifft2(waves).real)
     estimator = posterior_nn()(theta[:1000], x[:1000], prior)
     exact = np.linalg.inv(np.tensordot(bases, bases, [(1, 2), (1, 2)]) / 2).diagonal() ** 0.5
     draws = estimator.sample((200,), x[1000:], seed=0).numpy()
