@@ -1,4 +1,4 @@
-"""Four kinds of data in other shapes, signs and directions than those of the studies."""
+"""The kinds of data in other shapes, signs and directions than those of the studies."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 from numpy.random import Generator
+from scipy import signal
 
-from ..exact import Bounds, importance, limits, on_grid
+from ..exact import Bounds, importance, limits, on_grid, tempered
 from ..measures import Moments
 from ..problem import Case, Folder, Problem, uniform
 from .astronomy import OBSERVATIONS, from_prior
@@ -117,4 +118,103 @@ def ricker(folder: Folder) -> Problem:
     return Problem(uniform(bounds), simulate, [Case(y, partial(importance, log_posterior, truth))])
 
 
-PROBLEMS = {make.__name__: make for make in (ripples, absorption, cooling, ricker)}
+def clouds(folder: Folder) -> Problem:
+    """A log-normal field of 20 x 48 with a power law, which is stretched down or across."""
+    bounds: Bounds = {"log_amp": (-1.3, -0.7), "slope": (0.5, 1.5), "stretch": (-1, 1)}
+    waves = (2 - 2 * np.cos(2 * np.pi * np.fft.fftfreq(n)) for n in (20, 48))
+    down, across = np.meshgrid(*waves, indexing="ij")
+
+    def power(theta: np.ndarray) -> np.ndarray:
+        log_amp, slope, stretch = theta.T[..., None, None]
+        return 10**log_amp * (0.1 + np.exp(stretch) * down + np.exp(-stretch) * across) ** -slope
+
+    def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
+        white = np.fft.fft2(rng.normal(size=(len(theta), *down.shape)))
+        return np.exp(np.fft.ifft2(white * np.sqrt(power(theta))).real).astype("f4")
+
+    def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
+        seen = abs(np.fft.fft2(np.log(x))) ** 2 / x.size
+
+        def log_likelihood(theta: np.ndarray) -> np.ndarray:
+            return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
+
+        return on_grid(log_likelihood, *limits(bounds), 14)[0]
+
+    return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
+
+
+def sunspot(folder: Folder) -> Problem:
+    """A dark, tilted spot on a sloping image of 28 x 20, with logistic noise."""
+    bounds: Bounds = {"row": (5, 22), "column": (5, 14), "depth": (2, 5)}
+    rows, columns = np.mgrid[:28, :20]
+
+    def brightness(theta: np.ndarray) -> np.ndarray:
+        row, column, depth = theta.T[..., None, None]
+        down, across = rows - row, columns - column
+        return 10 + 0.1 * rows - depth * np.exp(-(down**2 + down * across + across**2) / 8)
+
+    def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
+        return rng.logistic(brightness(theta), 0.5).astype("f4")
+
+    def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
+        def log_likelihood(theta: np.ndarray) -> np.ndarray:
+            return -2 * np.log(np.cosh(x - brightness(theta))).sum((1, 2))
+
+        return on_grid(log_likelihood, *limits(bounds), 20)[0]
+
+    return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
+
+
+def ringdown(folder: Folder) -> Problem:
+    """A dying tone of unknown frequency, in 200 readings of red noise."""
+    bounds: Bounds = {"frequency": (0.05, 0.4), "lifetime": (20, 120), "height": (1, 4)}
+    bounds |= {"phase": (-1, 1)}
+    times, memory = np.arange(200), 0.7
+
+    def tone(theta: np.ndarray) -> np.ndarray:
+        frequency, lifetime, height, phase = theta.T[..., None]
+        return height * np.exp(-times / lifetime) * np.cos(2 * np.pi * frequency * times + phase)
+
+    def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
+        return tone(theta) + signal.lfilter([1], [1, -memory], rng.normal(size=(len(theta), 200)))
+
+    def log_likelihood(theta: np.ndarray) -> np.ndarray:
+        return -0.5 * (signal.lfilter([1, -memory], [1], x - tone(theta)) ** 2).sum(1)
+
+    x = simulate(np.array([[0.23, 60, 2.5, 0.3]]), np.random.default_rng(1))[0]
+    exact = folder.later("ringdown.npy", lambda: tempered(log_likelihood, *limits(bounds))[0])
+    return Problem(uniform(bounds), simulate, [Case(x, exact)])
+
+
+def traps(folder: Folder) -> Problem:
+    """Poisson catches on 30 to 70 irregular days, with a trend, a season and a known effort."""
+    bounds: Bounds = {"level": (0.5, 2.5), "trend": (-1, 1), "swing": (0, 1)}
+
+    def visits(count: int, rng: Generator) -> np.ndarray:
+        made = np.arange(70) < rng.integers(30, 71, (count, 1))
+        days = np.sort(np.where(made, rng.uniform(0, 730, made.shape), np.nan), 1)
+        return np.stack([days, np.where(made, rng.uniform(0.5, 2, made.shape), np.nan)], -1)
+
+    def rates(theta: np.ndarray, context: np.ndarray) -> np.ndarray:
+        (level, trend, swing), years = theta.T[..., None], context[..., 0] / 365 - 1
+        return context[..., 1] * np.exp(level + trend * years + swing * np.sin(2 * np.pi * years))
+
+    def simulate(theta: np.ndarray, context: np.ndarray, rng: Generator) -> np.ndarray:
+        mean = rates(theta, context)
+        return np.where(np.isnan(mean), np.nan, rng.poisson(np.nan_to_num(mean)))
+
+    def exact(x: np.ndarray, context: np.ndarray) -> Moments:
+        def log_likelihood(theta: np.ndarray) -> np.ndarray:
+            return np.nansum(x * np.log(mean := rates(theta, context)) - mean, 1)
+
+        return on_grid(log_likelihood, *limits(bounds))[0]
+
+    rng = np.random.default_rng(1)
+    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), visits(OBSERVATIONS, rng)
+    each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
+    cases = [Case(x, partial(exact, x, days), days, truth) for x, days, truth in each]
+    return Problem(uniform(bounds), simulate, cases, given_as=None, context=visits(20_000, rng))
+
+
+_MAKERS = ripples, clouds, absorption, sunspot, cooling, traps, ricker, ringdown
+PROBLEMS = {make.__name__: make for make in _MAKERS}

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 from numpy.random import Generator
-from scipy import signal
 
 from ..exact import Bounds, limits, on_grid, tempered
 from ..measures import Moments
@@ -14,22 +13,24 @@ from ..problem import Case, Folder, Problem, uniform
 from .astronomy import OBSERVATIONS, from_prior
 
 
-def clouds(folder: Folder) -> Problem:
-    """A log-normal field of 20 x 48 with a power law, which is stretched down or across."""
-    bounds: Bounds = {"log_amp": (-1.3, -0.7), "slope": (0.5, 1.5), "stretch": (-1, 1)}
-    waves = (2 - 2 * np.cos(2 * np.pi * np.fft.fftfreq(n)) for n in (20, 48))
-    down, across = np.meshgrid(*waves, indexing="ij")
+def swell(folder: Folder) -> Problem:
+    """A sea surface of 36 x 22, whose waves have a usual length and a usual direction."""
+    bounds: Bounds = {"log_height": (0.5, 1.2), "wavenumber": (0.12, 0.3), "heading": (-1, 1)}
+    down, across = np.meshgrid(np.fft.fftfreq(36), np.fft.fftfreq(22), indexing="ij")
+    size, angle = np.hypot(down, across), np.arctan2(down, across)
+    inner = np.maximum(abs(down), abs(across)) < 0.5  # the other waves are their own mirror images
 
     def power(theta: np.ndarray) -> np.ndarray:
-        log_amp, slope, stretch = theta.T[..., None, None]
-        return 10**log_amp * (0.1 + np.exp(stretch) * down + np.exp(-stretch) * across) ** -slope
+        log_height, wavenumber, heading = theta.T[..., None, None]
+        shape = -(((size - wavenumber) / 0.06) ** 2) / 2 + 1.5 * (np.cos(2 * (angle - heading)) - 1)
+        return 0.3 + 10**log_height * np.exp(shape) * inner
 
     def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
-        white = np.fft.fft2(rng.normal(size=(len(theta), *down.shape)))
-        return np.exp(np.fft.ifft2(white * np.sqrt(power(theta))).real).astype("f4")
+        white = np.fft.fft2(rng.normal(size=(len(theta), *size.shape)))
+        return np.fft.ifft2(white * np.sqrt(power(theta))).real.astype("f4")
 
     def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
-        seen = abs(np.fft.fft2(np.log(x))) ** 2 / x.size
+        seen = abs(np.fft.fft2(x)) ** 2 / x.size
 
         def log_likelihood(theta: np.ndarray) -> np.ndarray:
             return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
@@ -39,77 +40,84 @@ def clouds(folder: Folder) -> Problem:
     return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
 
 
-def sunspot(folder: Folder) -> Problem:
-    """A dark, tilted spot on a sloping image of 28 x 20, with logistic noise."""
-    bounds: Bounds = {"row": (5, 22), "column": (5, 14), "depth": (2, 5)}
-    rows, columns = np.mgrid[:28, :20]
+def comet(folder: Folder) -> Problem:
+    """Photon counts of 18 x 30 from a head with a faint tail, at an unknown place."""
+    bounds: Bounds = {"row": (4, 13), "column": (5, 20), "flux": (15, 50)}
+    rows, columns = np.mgrid[:18, :30]
 
-    def brightness(theta: np.ndarray) -> np.ndarray:
-        row, column, depth = theta.T[..., None, None]
+    def rates(theta: np.ndarray) -> np.ndarray:
+        row, column, flux = theta.T[..., None, None]
         down, across = rows - row, columns - column
-        return 10 + 0.1 * rows - depth * np.exp(-(down**2 + down * across + across**2) / 8)
+        tail = 0.3 * np.exp(-(down**2) / 6 - (across - 3) ** 2 / 16)
+        return 6 + flux * (np.exp(-(down**2 + across**2) / 3) + tail)
 
     def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
-        return rng.logistic(brightness(theta), 0.5).astype("f4")
+        return rng.poisson(rates(theta)).astype("f4")
 
     def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
         def log_likelihood(theta: np.ndarray) -> np.ndarray:
-            return -2 * np.log(np.cosh(x - brightness(theta))).sum((1, 2))
+            return (x * np.log(mean := rates(theta)) - mean).sum((1, 2))
 
         return on_grid(log_likelihood, *limits(bounds), 20)[0]
 
     return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
 
 
-def ringdown(folder: Folder) -> Problem:
-    """A dying tone of unknown frequency, in 200 readings of red noise."""
-    bounds: Bounds = {"frequency": (0.05, 0.4), "lifetime": (20, 120), "height": (1, 4)}
-    bounds |= {"phase": (-1, 1)}
-    times, memory = np.arange(200), 0.7
+def heartbeat(folder: Folder) -> Problem:
+    """A narrow pulse that recurs at an unknown rate, in 400 readings with Laplace noise."""
+    bounds: Bounds = {"rate": (0.02, 0.12), "height": (0.8, 3), "phase": (-1.5, 1.5)}
+    times = np.arange(400)
 
-    def tone(theta: np.ndarray) -> np.ndarray:
-        frequency, lifetime, height, phase = theta.T[..., None]
-        return height * np.exp(-times / lifetime) * np.cos(2 * np.pi * frequency * times + phase)
+    def pulses(theta: np.ndarray) -> np.ndarray:
+        rate, height, phase = theta.T[..., None]
+        return height * np.exp(2 * (np.cos(2 * np.pi * rate * times + phase) - 1))
 
     def simulate(theta: np.ndarray, rng: Generator) -> np.ndarray:
-        return tone(theta) + signal.lfilter([1], [1, -memory], rng.normal(size=(len(theta), 200)))
+        return rng.laplace(pulses(theta), 0.7)
 
     def log_likelihood(theta: np.ndarray) -> np.ndarray:
-        return -0.5 * (signal.lfilter([1, -memory], [1], x - tone(theta)) ** 2).sum(1)
+        return -abs(x - pulses(theta)).sum(1) / 0.7
 
-    x = simulate(np.array([[0.23, 60, 2.5, 0.3]]), np.random.default_rng(1))[0]
-    exact = folder.later("ringdown.npy", lambda: tempered(log_likelihood, *limits(bounds))[0])
+    x = simulate(np.array([[0.071, 1.6, -0.4]]), np.random.default_rng(1))[0]
+    exact = folder.later("heartbeat.npy", lambda: tempered(log_likelihood, *limits(bounds))[0])
     return Problem(uniform(bounds), simulate, [Case(x, exact)])
 
 
-def traps(folder: Folder) -> Problem:
-    """Poisson catches on 30 to 70 irregular days, with a trend, a season and a known effort."""
-    bounds: Bounds = {"level": (0.5, 2.5), "trend": (-1, 1), "swing": (0, 1)}
+def tumour(folder: Folder) -> Problem:
+    """A volume that grows by a random Gompertz law, and is scanned on 25 to 50 irregular days."""
+    bounds: Bounds = {"log_rate": (-1.7, -0.7), "ceiling": (2, 5), "noise": (0.05, 0.3)}
 
-    def visits(count: int, rng: Generator) -> np.ndarray:
-        made = np.arange(70) < rng.integers(30, 71, (count, 1))
-        days = np.sort(np.where(made, rng.uniform(0, 730, made.shape), np.nan), 1)
-        return np.stack([days, np.where(made, rng.uniform(0.5, 2, made.shape), np.nan)], -1)
+    def scans(count: int, rng: Generator) -> np.ndarray:
+        made = np.arange(50) < rng.integers(25, 51, (count, 1))
+        return np.where(made, rng.gamma(1.5, 2, made.shape).cumsum(1), np.nan)[..., None]
 
-    def rates(theta: np.ndarray, context: np.ndarray) -> np.ndarray:
-        (level, trend, swing), years = theta.T[..., None], context[..., 0] / 365 - 1
-        return context[..., 1] * np.exp(level + trend * years + swing * np.sin(2 * np.pi * years))
+    def step(theta: np.ndarray, last: np.ndarray, gap: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the sd of the next log volume."""
+        log_rate, ceiling, noise = theta.T[..., None]
+        kept = np.exp(-(rate := 10**log_rate) * gap)
+        return ceiling + kept * (last - ceiling), noise * np.sqrt((1 - kept**2) / (2 * rate))
 
     def simulate(theta: np.ndarray, context: np.ndarray, rng: Generator) -> np.ndarray:
-        mean = rates(theta, context)
-        return np.where(np.isnan(mean), np.nan, rng.poisson(np.nan_to_num(mean)))
+        logs = [np.zeros((len(theta), 1))]
+        for gap in np.diff(context[..., 0], prepend=0).T:
+            mean, sd = step(theta, logs[-1], gap[:, None])
+            logs.append(mean + sd * rng.normal(size=mean.shape))
+        return np.exp(np.hstack(logs[1:]))
 
     def exact(x: np.ndarray, context: np.ndarray) -> Moments:
+        logs, gaps = np.append(0, np.log(x)), np.diff(context[:, 0], prepend=0)
+
         def log_likelihood(theta: np.ndarray) -> np.ndarray:
-            return np.nansum(x * np.log(mean := rates(theta, context)) - mean, 1)
+            mean, sd = step(theta, logs[:-1], gaps)
+            return -np.nansum(((logs[1:] - mean) / sd) ** 2 / 2 + np.log(sd), 1)
 
         return on_grid(log_likelihood, *limits(bounds))[0]
 
     rng = np.random.default_rng(1)
-    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), visits(OBSERVATIONS, rng)
+    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), scans(OBSERVATIONS, rng)
     each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
     cases = [Case(x, partial(exact, x, days), days, truth) for x, days, truth in each]
-    return Problem(uniform(bounds), simulate, cases, given_as=None, context=visits(20_000, rng))
+    return Problem(uniform(bounds), simulate, cases, given_as=None, context=scans(20_000, rng))
 
 
-PROBLEMS = {make.__name__: make for make in (clouds, sunspot, ringdown, traps)}
+PROBLEMS = {make.__name__: make for make in (swell, comet, heartbeat, tumour)}

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._tensors import padded
 from ..data import Layout
-from .grid import GridSummary, bounded, least_squares, place_of_largest
+from .grid import bounded, least_squares, place_of_largest
+from .located import Located
 from .summary import SLOW, Pairs, register_summary
 
 _STEPS, _STEPS_AT_USUAL_WIDTH, _ORDER = 6, 2, 4
@@ -18,7 +19,7 @@ _NARROWEST = 0.4  # entries
 
 
 @register_summary
-class Peaks(GridSummary):
+class Peaks(Located):
     """Fits a Gaussian on a sloping background, for a thing at an unknown place.
 
     A pyramid of matched filters finds the strongest response, and Gauss-Newton steps refine its
@@ -35,12 +36,18 @@ class Peaks(GridSummary):
         self.register_buffer("usual", torch.ones(len(self.sides)))
 
     def fit(self, pairs: Pairs) -> None:
-        grids = self.examples(pairs)[0]
-        strength, place, width = _strongest(grids)
-        place, width = (one[0].where(strength[0] >= strength[1], one[1]) for one in (place, width))
-        self.usual = _refined(grids, place, width, _STEPS)[1].median(0).values
+        grids, u = self.examples(pairs)
+        self.usual = _stronger(grids, _STEPS)[1].median(0).values
+        self.fit_count(grids, u)
 
-    def columns(self, grids: Tensor, size: Tensor) -> Tensor:
+    def strongest(self, grids: Tensor) -> tuple[Tensor, Tensor]:
+        place, width = _stronger(grids, _STEPS // 2)
+        basis = _Shapelets(place, width, self.sides, 2)
+        weights = basis.fitted(grids)
+        weights = padded(weights[:, basis.background :], basis.background, 0)
+        return place / place.new_tensor(self.sides), basis.summed(weights)
+
+    def columns_of_one(self, grids: Tensor, size: Tensor) -> Tensor:
         strength, starts, widths = _strongest(grids.detach())
         bump, dip = (_gaussian(grids, size, *one) for one in zip(starts, widths, strict=True))
         either = torch.where(strength[0] >= strength[1], bump, dip)
@@ -54,6 +61,13 @@ class Peaks(GridSummary):
         relative = (shape[:, 1:] * _inverse(height)).clamp(-10, 10)
         shapelets = place, shape * size, ((height * size).abs() + 1e-30).log(), relative
         return torch.cat([bump, dip, either, *shapelets], 1)
+
+
+def _stronger(grids: Tensor, steps: int) -> tuple[Tensor, ...]:
+    """The place and the width of the stronger of the bump and the dip."""
+    strength, *start = _strongest(grids.detach())
+    place, width = (one[0].where(strength[0] >= strength[1], one[1]) for one in start)
+    return _refined(grids, place, width, steps)[:2]
 
 
 def _gaussian(grids: Tensor, size: Tensor, place: Tensor, width: Tensor) -> Tensor:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from .._rule import winner
 from ..data import Layout
-from ..regression.ridge import Ridge, student_scores
-from .grid import GridSummary, bounded, least_squares, place_of_largest
+from .grid import bounded, least_squares, place_of_largest
+from .located import Located, scores_of
 from .summary import SLOW, Pairs, register_summary
 
 _PADDING = 2  # a wave between two Fourier modes then loses at most a tenth along each axis
@@ -18,7 +19,7 @@ _STEPS, _HARMONICS, _DEGREE = 3, 4, 3
 
 
 @register_summary
-class Tones(GridSummary):
+class Tones(Located):
     """Fits ``a cos(2 pi f t) + b sin(2 pi f t) + c``, from the periodogram's peak, by Gauss-Newton.
 
     That is the maximum likelihood under white noise (Rife and Boorstyn 1974). The columns are its
@@ -27,16 +28,19 @@ class Tones(GridSummary):
 
     Attributes:
         noise: What the periodogram is divided by before its peak is sought.
+        forward_axis: A wave and its opposite are one. Along this axis its frequency is positive.
     """
 
     kind, cost = "tones", SLOW
     noise: Tensor
+    forward_axis: Tensor
     times: Tensor
     envelopes: Tensor
 
     def __init__(self, part: str, layout: Layout, dim: int) -> None:
         super().__init__(part, layout, dim)
         self.register_buffer("noise", torch.ones_like(self._power(torch.zeros(1, *self.sides))))
+        self.register_buffer("forward_axis", torch.tensor(0))
         axes = ((torch.arange(side) + 0.5) / side - 0.5 for side in self.sides)
         times = torch.cartesian_prod(*axes).view(-1, len(self.sides))
         self.register_buffer("times", math.tau * times.T, persistent=False)
@@ -50,23 +54,27 @@ class Tones(GridSummary):
         power = self._power(grids)
         usual = power.median(0, keepdim=True).values
         usual = usual.flatten().index_fill(0, torch.tensor(0), usual.max()).view_as(usual)
-        options = torch.ones_like(usual), usual + 1e-6 * usual.max() + 1e-30
-        found = (self._cycles(power / noise).abs() / torch.tensor(self.sides) for noise in options)
-        errors = (Ridge(4 * frequencies).student(u)[1] for frequencies in found)
-        self.noise = options[winner([student_scores(one)[0] for one in errors])]
+        noises = torch.ones_like(usual), usual + 1e-6 * usual.max() + 1e-30
+        options, sides = list(product(noises, range(len(self.sides)))), torch.tensor(self.sides)
+        found = (self._cycles(power / noise, axis) / sides for noise, axis in options)
+        self.noise, axis = options[winner([scores_of(one, u) for one in found])]
+        self.forward_axis = torch.tensor(axis)
+        self.fit_count(grids, u)
 
     def _power(self, grids: Tensor) -> Tensor:
         waves = torch.fft.rfftn(grids.detach(), [_PADDING * side for side in self.sides])
         return waves.real.square() + waves.imag.square()
 
-    def _cycles(self, power: Tensor) -> Tensor:
+    def _cycles(self, power: Tensor, axis: int) -> Tensor:
         """``(n, axes)``: those of the strongest wave, along each whole side."""
         sides, cycles = power.new_tensor(self.sides), place_of_largest(power)[1] / _PADDING
-        return torch.where(cycles > sides / 2, cycles - sides, cycles)
+        cycles = torch.where(cycles > sides / 2, cycles - sides, cycles)
+        return torch.where(cycles[:, axis, None] < 0, -cycles, cycles)
 
-    def columns(self, grids: Tensor, size: Tensor) -> Tensor:
-        sides, values, times = grids.new_tensor(self.sides), grids.flatten(1), self.times.to(grids)
-        cycles = self._cycles(self._power(grids) / self.noise.to(grids))
+    def _wave(self, grids: Tensor) -> tuple[Tensor, ...]:
+        """Its cycles, its angle at each entry, ``a``, ``b``, and what it leaves of each entry."""
+        values, times = grids.flatten(1), self.times.to(grids)
+        cycles = self._cycles(self._power(grids) / self.noise.to(grids), int(self.forward_axis))
         for step in range(_STEPS + 1):
             angles = cycles @ times
             cos, sin = angles.cos(), angles.sin()
@@ -77,7 +85,14 @@ class Tones(GridSummary):
                 slopes = (b * cos - a * sin)[:, None] * times
                 move = _fitted(torch.cat([basis, slopes], 1), values)[:, 3:]
                 cycles = cycles + move.clamp(-0.3, 0.3)
-        residuals = values - (weights[:, None] @ basis)[:, 0]
+        return cycles, angles, a, b, values - (weights[:, None] @ basis)[:, 0]
+
+    def strongest(self, grids: Tensor) -> tuple[Tensor, Tensor]:
+        cycles, *_, residuals = self._wave(grids)
+        return cycles / cycles.new_tensor(self.sides), grids - residuals.view_as(grids)
+
+    def columns_of_one(self, grids: Tensor, size: Tensor) -> Tensor:
+        sides, (cycles, angles, a, b, residuals) = grids.new_tensor(self.sides), self._wave(grids)
         noise = residuals.square().mean(1, keepdim=True) + 1e-12
         amplitude = (a**2 + b**2 + 1e-12).sqrt()
         frequency = ((cycles / sides).square().sum(1, keepdim=True) + 1e-12).sqrt()

@@ -11,6 +11,7 @@ from sbitool import SNPE, Prior, load, posterior_nn
 from sbitool.data import Dataset
 from sbitool.extending import Summary, register_summary
 from sbitool.summaries import Focus, Pairs, SummaryError, candidates, try_summaries
+from sbitool.summaries.located import Located
 from sbitool.summaries.race import choose
 from sbitool.summaries.summary import SLOW, SUMMARIES
 
@@ -91,6 +92,18 @@ def overtones(theta):
     return theta[:, 1:2] * sum(0.7**k * np.cos((k + 1) * angles) for k in range(3))
 
 
+def chord(theta):
+    return 3 * np.sin(math.tau * theta[:, :, None] * np.arange(200)).sum(1)
+
+
+def doublet(theta):
+    return 8 * np.exp(-((np.arange(200) - theta[:, :, None]) ** 2) / 18).sum(1)
+
+
+def plane_wave(theta):
+    return 2 * np.cos(math.tau * np.tensordot(theta, np.mgrid[:16, :20], 1))
+
+
 def tilted(theta):
     down, across = np.mgrid[:20, :20][:, None] - theta.T[:2, :, None, None]
     return theta[:, 2, None, None] / (1 + (down**2 + down * across + across**2) / 6) ** 2
@@ -105,6 +118,10 @@ def tilted(theta):
             [0.07, 4, 0.2],
             "tones",
         ),
+        (chord, ["uniform(0.03, 0.15)", "uniform(0.2, 0.4)"], [0.11, 0.33], "tones"),
+        (doublet, ["uniform(20, 90)", "uniform(110, 180)"], [41, 160], "peaks"),
+        (plane_wave, ["uniform(0.1, 0.3)", "uniform(-0.3, 0.3)"], [0.2, -0.1], "tones"),
+        (plane_wave, ["uniform(-0.3, 0.3)", "uniform(0.1, 0.3)"], [-0.1, 0.2], "tones"),
         (tilted, ["uniform(5, 14)", "uniform(5, 14)", "uniform(8, 16)"], [6.3, 11.5, 12], "peaks"),
         (
             tone,
@@ -122,7 +139,8 @@ def test_a_thing_at_an_unknown_place_is_found(signal, prior, truth, kind):
     x = signal(truth[None]) + np.random.default_rng(1).normal(size=signal(truth[None]).shape)
     best = truth
     for _ in range(5):  # Gauss-Newton, to the maximum of the likelihood
-        slopes = (signal(best + 1e-6 * np.eye(3)) - signal(best[None])).reshape(3, -1) / 1e-6
+        slopes = signal(best + 1e-6 * np.eye(len(best))) - signal(best[None])
+        slopes = slopes.reshape(len(best), -1) / 1e-6
         best = best + np.linalg.lstsq(slopes.T, (x - signal(best[None])).ravel())[0]
     assert kind in used(estimator)
     assert_as_laplace(estimator.sample((2000,), x, seed=0)[:, 0], signal, best, 1.0, 0.8, 1.5)
@@ -186,6 +204,8 @@ def test_every_candidate_is_finite_and_the_same_on_any_device(shape, device):
     assert {"trend", "values", "spectra", "tones", "peaks"} <= {one.kind for one in found}
     for summary in found:
         summary.fit(Pairs(data, theta, 60))
+        if isinstance(summary, Located):
+            summary.count, summary.order = torch.tensor(2), torch.tensor(0)
         assert summary(data[:3], None).isfinite().all()
         expected = summary(data[3:6], None)
         columns = summary.to(device)(data[3:6].map(lambda part: part.to(device)), None)
