@@ -10,7 +10,7 @@ from .._random import Stream
 from .._threads import one_thread
 from ..data import Dataset
 from ..estimators import Bound, Factor, register
-from ..samplers.covering import cover
+from ..samplers.covering import fit_cover
 from ..samplers.importance import GOOD_EFFICIENCY, LEAST_EFFICIENCY, fit_proposal
 from ..samplers.students import StudentMixture
 from ..samplers.weights import MOST_K_HAT, efficiency, pareto_k
@@ -55,17 +55,18 @@ class Adapted(Capped):
             dim, start = self.bijection.dim, _widened(self.correction.mixture, len(observed))
             shape, stream = (len(observed), 600 + 100 * dim, dim), Stream(0)
             mixture, _, worth, _ = fit_proposal(scores, shape, stream.numpy, start=start)
-            if thorough and worth.min() < GOOD_EFFICIENCY:  # few draws flatter a poor proposal
+            own, heavy = worth.min(), False
+            if thorough and own < GOOD_EFFICIENCY:  # few draws flatter a poor proposal
                 points, log_q = mixture.sample(4 * shape[1], stream.numpy)
                 log_weights = scores(points) - log_q
-                worth = efficiency(log_weights) * (pareto_k(log_weights[0]) < MOST_K_HAT)
-            if (own := worth.min()) >= LEAST_EFFICIENCY:
+                own, heavy = efficiency(log_weights)[0], pareto_k(log_weights[0]) > MOST_K_HAT
+            if own >= LEAST_EFFICIENCY and not heavy:
                 return mixture, 0.0
             u = flow.weighted_draws(shape[1], stream)[0]
             theirs = efficiency(scores(_host(u)) - _host(flow.log_density(u))).min()
             stages = min(int(_WORK / (self.cost + dim / 4)), _MOST_STAGES)
             worthwhile = thorough and theirs < GOOD_EFFICIENCY
-            if worthwhile and (covered := cover(scores, start, stages, stream.numpy)):
+            if worthwhile and (covered := fit_cover(scores, start, stages, stream.numpy)):
                 return covered, 0.0
             return mixture, float(theirs / (own + theirs))
 

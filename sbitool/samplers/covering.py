@@ -15,7 +15,7 @@ _KEPT = 0.1  # the share of a stage's draws that its flattened weights are worth
 _TILT, _SCOUTS, _DEFENSIVE = 3, 0.25, 0.1
 
 
-def cover(
+def fit_cover(
     scores: Scores, start: StudentMixture, stages: int, rng: np.random.Generator
 ) -> StudentMixture | None:
     """Many components for one target ``p``, by population Monte Carlo (Cappé et al. 2008).

@@ -121,22 +121,21 @@ class Periodogram(Summary):
             circle = torch.cat([phases.cos(), phases.sin()], 1)
             arcs = torch.cat([phases, phases + math.pi], 1).remainder(math.tau)
             form = waves[:, 1:] * torch.exp(-1j * phase * torch.arange(2, harmonics + 1))
+            form = torch.cat([form.real, form.imag], 1)
             scales = torch.cat([frequency.abs() + 1e-30, amplitude * size, noise * size], 1)
             columns += [scales, scales.log(), 1 / scales[:, :1]]
             columns += [level + base * size, circle, circle * amplitude * size, arcs]
-            columns += [
-                one * unit for one in (form.real, form.imag) for unit in (size, 1 / amplitude)
-            ]
+            columns += [form * size, form / amplitude]
         left = (noise * size / usual).log()
         return torch.cat([left, *columns, total.log(), spread.log(), count.log()], 1)
 
     def _strongest(self, x: Tensor, times: Tensor) -> Tensor:
         """``(n, 1)``, by a Fourier transform on a fine grid (after Press and Rybicki 1989)."""
         period = _PADDING * float(self.span)
-        modes = math.ceil(period * float(self.highest))
+        modes = min(math.ceil(period * float(self.highest)), _BLOCK // _CELLS_PER_WAVE)
         cells = 2 ** math.ceil(math.log2(_CELLS_PER_WAVE * modes))
         places, found = (times * cells / period).round().long() % cells, []
-        size = max(1, _BLOCK // cells)
+        size = _BLOCK // cells
         for values, index in zip(x.float().split(size), places.split(size), strict=True):
             grid = values.new_zeros(len(values), cells).scatter_add_(1, index, values)
             waves = torch.fft.rfft(grid)[:, 1 : modes + 1]
@@ -155,9 +154,8 @@ def _refined(
         a, b, level = (fitted := _fitted(basis, x, weights)).split(harmonics, 1)
         if step < _STEPS:
             slope = ((b[..., None] * cos - a[..., None] * sin) * turns).sum(1, keepdim=True)
-            speed = speed + _fitted(torch.cat([basis, slope], 1), x, weights)[:, -1:].clamp(
-                -0.5, 0.5
-            )
+            move = _fitted(torch.cat([basis, slope], 1), x, weights)[:, -1:]
+            speed = speed + move.clamp(-0.5, 0.5)
     misses = weights * (x - (fitted[:, None] @ basis)[:, 0]).square()
     return speed, torch.complex(a, -b), level, (misses.sum(1, keepdim=True) + 1e-12).sqrt()
 
