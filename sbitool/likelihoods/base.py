@@ -57,6 +57,7 @@ class Likelihood(Factor):
         is_cheap: Whether to try it however few rows are held out, and to fit it again with them.
         is_local: Whether it holds only near the posterior of ``Setting.frame``.
         needs_flow: Whether it can be trusted only where the flow has mass.
+        has_false_hills: Whether it may rise again far from its pairs, so that the flow has a veto.
         stacking_weights: The powers that it may get in the pool.
     """
 
@@ -66,6 +67,7 @@ class Likelihood(Factor):
     is_cheap: ClassVar[bool] = False
     is_local: ClassVar[bool] = False
     needs_flow: ClassVar[bool] = False
+    has_false_hills: ClassVar[bool] = False
     stacking_weights: ClassVar[tuple[float, ...]] = (1.0, 0.75, 0.5, 0.25)
 
     @classmethod

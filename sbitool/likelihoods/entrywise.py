@@ -30,6 +30,7 @@ class EntrywiseLikelihood(Likelihood):
 
     kind = "entrywise likelihood"
     stacking_weights = (1.0,)  # its errors add up, so it has to do as well as the flow
+    has_false_hills = True
 
     def __init__(
         self,

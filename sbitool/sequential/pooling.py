@@ -24,6 +24,7 @@ from ..posteriors.mixture import Mixture
 from ..posteriors.nearby import Nearby, is_near
 from ..posteriors.product import Product, parts_of
 from ..posteriors.proposals import Capped, after_rounds, pooled
+from ..posteriors.vetoed import Vetoed
 from ..regression.ridge import frame_of
 from ..training.placement import Placement
 from .stacking import Entrant, Judge
@@ -241,8 +242,10 @@ def _fitted(
 def _confined(
     candidate: type[Likelihood], setting: Setting, flow: Posterior, factor: Factor
 ) -> Factor:
+    product = parts_of(flow, Capped)[0]
+    if candidate.has_false_hills:
+        factor = Vetoed(factor, product.flow)
     if candidate.is_local:
-        product = parts_of(flow, Capped)[0]
         factor = Nearby(factor, setting.frame, product.flow, product.correction)
     return factor.to(flow.device)
 

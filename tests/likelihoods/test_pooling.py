@@ -261,3 +261,22 @@ def test_a_synthetic_likelihood_that_is_vague_far_away_leaves_no_mass_there():
     draws = posterior.sample((2000,), seed=0)
     assert draws.mean(0).tolist() == pytest.approx(x, abs=0.05)
     assert draws.std(0).tolist() == pytest.approx([0.1, 0.1], rel=0.25)
+
+
+def test_the_flow_rules_out_a_false_hill_far_from_it(flow):
+    def given(self, observed):
+        true = Exact.given(self, observed).log_density
+        top = true(self.prior.space.unconstrain(GRID)[0][None].float()).amax(1, keepdim=True)
+        return Bound(lambda u: true(u).logaddexp(top - 20 * (u - far).square().sum(2)))
+
+    far = torch.tensor([-3.0, 0.0])
+    near = GRID[(GRID - torch.tensor([0.6, 0.7])).norm(dim=1).argmin()]
+    points = torch.stack([near, flow.prior.space.constrain(far)])
+    depths = []
+    for vetoed in False, True:
+        candidate = variant(given=given, has_false_hills=vetoed, stacking_weights=(1.0,))
+        posterior = pooled(flow, candidate)
+        assert winners_of(posterior) == ["variant"]
+        u = flow.prior.space.unconstrain(points)[0][None].float()
+        depths.append(-float(posterior.product.given(posterior.observed).log_density(u).diff()))
+    assert depths[0] < 6 and depths[1] > 15
