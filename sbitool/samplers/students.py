@@ -11,6 +11,7 @@ from .weights import choose
 NORMAL = 1e6  # degrees of freedom
 _SIZES = (1, 3, 10)  # the numbers of components that are tried
 _MANY_MODES = 32  # tried as well, for a few targets, where the largest of those clearly won
+_BLOCK = 2**19  # numbers at a time, which stay in the cache
 
 
 class StudentMixture:
@@ -64,7 +65,10 @@ class StudentMixture:
     def log_prob(self, points: np.ndarray) -> np.ndarray:
         dim, half = points.shape[-1], self.freedom / 2
         constant = math.lgamma(half + dim / 2) - math.lgamma(half) - dim / 2 * math.log(math.pi)
-        return self.evaluate(self.distances(points))[0] + half * math.log(self.freedom) + constant
+        size = max(_BLOCK // self.means.size, 64)
+        blocks = np.array_split(points, 1 + points.shape[1] // size, 1)
+        heights = np.concatenate([self.evaluate(self.distances(one))[0] for one in blocks], 1)
+        return heights + half * math.log(self.freedom) + constant
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Draws ``(m, count, d)``, and their normalised log-density ``(m, count)``."""
