@@ -169,7 +169,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--to", type=Path, default=REPOSITORY / "docs" / "images", help="the folder")
 
     for job in MEASUREMENTS:
-        command = commands.add_parser(job.__name__, parents=[common], help=job.__doc__)
+        about = (job.__doc__ or "").replace("%", "%%")  # argparse formats it
+        command = commands.add_parser(job.__name__, parents=[common], help=about)
         command.set_defaults(command=partial(_measure, job))
         for name, default in _flags(job).items():
             if isinstance(default, tuple):

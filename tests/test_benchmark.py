@@ -169,3 +169,9 @@ def test_a_run_imports_the_sbitool_of_its_commit(tmp_path, monkeypatch, capsys):
     assert "infer raised LookupError: committed, normal(0.1)" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="neither a checkout of sbitool nor a commit"):
         main([*command, "--on", "nowhere"])
+
+
+def test_the_help_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    assert "forecast_coverage" in capsys.readouterr().out
