@@ -32,6 +32,12 @@ class Steps(NamedTuple):
     error: Tensor | None
     covariates: Tensor
 
+    @property
+    def table(self) -> Tensor:
+        """``(n, steps, columns)``: all of them side by side, in this order."""
+        named = [one[..., None] for one in (self.time, self.error) if one is not None]
+        return torch.cat([*named, self.covariates], 2)
+
 
 def step_columns(fields: Mapping[str, Field]) -> list[str]:
     """For each column of a context's steps: ``"time"``, ``"error"``, or ``""`` for a covariate."""

@@ -102,8 +102,7 @@ class StepInputs(nn.Module):
         x = self.field.by_step(rows.x[self.part]).cpu().double()
         parts = [x]
         if self.covariates and (steps := steps_of(rows.context, self.context)):
-            named = [one[..., None] for one in (steps.time, steps.error) if one is not None]
-            table = torch.cat([*named, steps.covariates], 2)
+            table = steps.table
             parts += [table, padded(table.diff(dim=1), 1, 0, 1, math.nan).abs()]
         for name in self.per_row:
             row = rows.context[name].cpu().double().flatten(1)

@@ -11,10 +11,10 @@ from .._rule import winner
 from .._tensors import as_floats
 from ..data import Dataset, Field, Layout
 from ..data.steps import steps_of
-from ..regression.ridge import Ridge, student_scores
 from .entrywise_inputs import is_readable
-from .grid import least_squares
+from .located import scores_of
 from .summary import SLOW, Pairs, Summary, register_summary
+from .tones import circle_and_arcs, regressed
 
 _PADDING, _CELLS_PER_WAVE = 4, 8  # of the grid to which the times are rounded for the search
 _REACHES = 0.5, 1.0, 2.0, 4.0  # the highest frequencies that are tried, in cycles a mean gap
@@ -69,8 +69,7 @@ class Periodogram(Summary):
         self.roles, found = torch.tensor([time, -1]), []
         for reach in _REACHES:
             self.highest = torch.tensor(reach * rate)
-            errors = Ridge(self(rows, None)[:, 1:2] / rate).student(u)[1]
-            found.append(student_scores(errors)[0])
+            found.append(scores_of(self(rows, None)[:, 1:2] / rate / max(_REACHES), u))
         self.highest, found = torch.tensor(_REACHES[winner(found)] * rate), []
         positive = (~(table <= 0).flatten(0, 1).any(0) & ~rises).nonzero()[:, 0].tolist()
         for error in (options := [-1, *positive]):
@@ -81,8 +80,7 @@ class Periodogram(Summary):
     def _table(self, rows: Dataset) -> Tensor:
         steps = steps_of(rows.context, self.context)
         assert steps is not None
-        named = [one[..., None] for one in (steps.time, steps.error) if one is not None]
-        return torch.cat([*named, steps.covariates], 2)
+        return steps.table
 
     def forward(self, rows: Dataset, guess: Tensor | None) -> Tensor:
         """On the host, where the times have all their digits."""
@@ -118,8 +116,7 @@ class Periodogram(Summary):
             # At the rows' common epoch, and at time 0.
             since = middle.new_tensor([float(self.epoch), 0]) - middle
             phases = (phase := waves[:, :1].angle()) + math.tau * frequency * since
-            circle = torch.cat([phases.cos(), phases.sin()], 1)
-            arcs = torch.cat([phases, phases + math.pi], 1).remainder(math.tau)
+            circle, arcs = circle_and_arcs(phases)
             form = waves[:, 1:] * torch.exp(-1j * phase * torch.arange(2, harmonics + 1))
             form = torch.cat([form.real, form.imag], 1)
             scales = torch.cat([frequency.abs() + 1e-30, amplitude * size, noise * size], 1)
@@ -151,15 +148,10 @@ def _refined(
     for step in range(_STEPS + 1):
         cos, sin = (speed[..., None] * turns).cos(), (speed[..., None] * turns).sin()
         basis = torch.cat([cos, sin, torch.ones_like(x)[:, None]], 1)
-        a, b, level = (fitted := _fitted(basis, x, weights)).split(harmonics, 1)
+        a, b, level = (fitted := regressed(basis, x, weights)).split(harmonics, 1)
         if step < _STEPS:
             slope = ((b[..., None] * cos - a[..., None] * sin) * turns).sum(1, keepdim=True)
-            move = _fitted(torch.cat([basis, slope], 1), x, weights)[:, -1:]
+            move = regressed(torch.cat([basis, slope], 1), x, weights)[:, -1:]
             speed = speed + move.clamp(-0.5, 0.5)
     misses = weights * (x - (fitted[:, None] @ basis)[:, 0]).square()
     return speed, torch.complex(a, -b), level, (misses.sum(1, keepdim=True) + 1e-12).sqrt()
-
-
-def _fitted(basis: Tensor, values: Tensor, weights: Tensor) -> Tensor:
-    weighted = basis * weights[:, None]
-    return least_squares(weighted @ basis.mT, (weighted @ values[..., None])[..., 0])

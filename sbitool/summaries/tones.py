@@ -79,11 +79,11 @@ class Tones(Located):
             angles = cycles @ times
             cos, sin = angles.cos(), angles.sin()
             basis = torch.stack([cos, sin, torch.ones_like(cos)], 1)
-            weights = _fitted(basis, values)
+            weights = regressed(basis, values)
             a, b, _ = weights.split(1, 1)
             if step < _STEPS:
                 slopes = (b * cos - a * sin)[:, None] * times
-                move = _fitted(torch.cat([basis, slopes], 1), values)[:, 3:]
+                move = regressed(torch.cat([basis, slopes], 1), values)[:, 3:]
                 cycles = cycles + move.clamp(-0.3, 0.3)
         return cycles, angles, a, b, values - (weights[:, None] @ basis)[:, 0]
 
@@ -98,9 +98,7 @@ class Tones(Located):
         frequency = ((cycles / sides).square().sum(1, keepdim=True) + 1e-12).sqrt()
         middle = (-b).atan2(a + 1e-12)
         phases = torch.cat([middle, middle + angles[:, :1]], 1)  # and at the first entry
-        circle = torch.cat([phases.cos(), phases.sin()], 1)
-        # An arc of the circle is unbroken in at least one of these.
-        arcs = torch.cat([phases, phases + math.pi], 1).remainder(math.tau)
+        circle, arcs = circle_and_arcs(phases)
         scales = torch.cat([amplitude * size, noise.sqrt() * size, frequency], 1)
         direction = cycles / sides / frequency
         columns = [cycles, 1 / frequency, scales, scales.log(), circle, circle * amplitude * size]
@@ -120,5 +118,13 @@ class Tones(Located):
         return torch.stack([wave @ envelopes for wave in waves], 1)
 
 
-def _fitted(basis: Tensor, values: Tensor) -> Tensor:
-    return least_squares(basis @ basis.mT, (basis @ values[..., None])[..., 0])
+def regressed(basis: Tensor, values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The slopes ``(n, k)`` of ``values (n, steps)`` on a ``basis (n, k, steps)``."""
+    weighted = basis if weights is None else basis * weights[:, None]
+    return least_squares(weighted @ basis.mT, (weighted @ values[..., None])[..., 0])
+
+
+def circle_and_arcs(phases: Tensor) -> tuple[Tensor, Tensor]:
+    """Their cosines and sines; and the angles cut at two places, of which an arc avoids one."""
+    circle = torch.cat([phases.cos(), phases.sin()], 1)
+    return circle, torch.cat([phases, phases + math.pi], 1).remainder(math.tau)
