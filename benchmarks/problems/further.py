@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,33 @@ from ..exact import Bounds, importance, limits, on_grid, tempered
 from ..measures import Moments
 from ..problem import Case, Folder, Problem, uniform
 from .astronomy import OBSERVATIONS, from_prior
+
+
+def in_contexts(
+    bounds: Bounds,
+    contexts: Callable[[int, Generator], np.ndarray],
+    simulate: Callable[[np.ndarray, np.ndarray, Generator], np.ndarray],
+    exact: Callable[[np.ndarray, np.ndarray], Moments],
+) -> Problem:
+    """Trained once, on drawn ``contexts``. ``exact`` gets an observation and its context."""
+    rng = np.random.default_rng(1)
+    theta = rng.uniform(*limits(bounds), (OBSERVATIONS, len(bounds)))
+    seen = contexts(OBSERVATIONS, rng)
+    each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
+    cases = [Case(x, partial(exact, x, context), context, truth) for x, context, truth in each]
+    return Problem(uniform(bounds), simulate, cases, given_as=None, context=contexts(20_000, rng))
+
+
+def field_posterior(
+    x: np.ndarray, power: Callable[[np.ndarray], np.ndarray], bounds: Bounds
+) -> Moments:
+    """Of a periodic Gaussian field whose waves have this ``power``, given theta."""
+    seen = abs(np.fft.fft2(x)) ** 2 / x.size
+
+    def log_likelihood(theta: np.ndarray) -> np.ndarray:
+        return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
+
+    return on_grid(log_likelihood, *limits(bounds), 14)[0]
 
 
 def ripples(folder: Folder) -> Problem:
@@ -29,12 +57,7 @@ def ripples(folder: Folder) -> Problem:
         return np.fft.ifft2(white * np.sqrt(power(theta))).real.astype("f4")
 
     def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
-        seen = abs(np.fft.fft2(x)) ** 2 / x.size
-
-        def log_likelihood(theta: np.ndarray) -> np.ndarray:
-            return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
-
-        return on_grid(log_likelihood, *limits(bounds), 14)[0]
+        return field_posterior(x, power, bounds)
 
     return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
 
@@ -84,11 +107,7 @@ def cooling(folder: Folder) -> Problem:
 
         return on_grid(log_likelihood, *limits(bounds))[0]
 
-    rng = np.random.default_rng(1)
-    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), logs(OBSERVATIONS, rng)
-    each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
-    cases = [Case(x, partial(exact, x, log), log, truth) for x, log, truth in each]
-    return Problem(uniform(bounds), simulate, cases, given_as=None, context=logs(20_000, rng))
+    return in_contexts(bounds, logs, simulate, exact)
 
 
 def ricker(folder: Folder) -> Problem:
@@ -133,12 +152,7 @@ def clouds(folder: Folder) -> Problem:
         return np.exp(np.fft.ifft2(white * np.sqrt(power(theta))).real).astype("f4")
 
     def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
-        seen = abs(np.fft.fft2(np.log(x))) ** 2 / x.size
-
-        def log_likelihood(theta: np.ndarray) -> np.ndarray:
-            return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
-
-        return on_grid(log_likelihood, *limits(bounds), 14)[0]
+        return field_posterior(np.log(x), power, bounds)
 
     return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
 
@@ -209,11 +223,7 @@ def traps(folder: Folder) -> Problem:
 
         return on_grid(log_likelihood, *limits(bounds))[0]
 
-    rng = np.random.default_rng(1)
-    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), visits(OBSERVATIONS, rng)
-    each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
-    cases = [Case(x, partial(exact, x, days), days, truth) for x, days, truth in each]
-    return Problem(uniform(bounds), simulate, cases, given_as=None, context=visits(20_000, rng))
+    return in_contexts(bounds, visits, simulate, exact)
 
 
 _MAKERS = ripples, clouds, absorption, sunspot, cooling, traps, ricker, ringdown

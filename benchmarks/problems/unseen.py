@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 from numpy.random import Generator
 
 from ..exact import Bounds, limits, on_grid, tempered
 from ..measures import Moments
 from ..problem import Case, Folder, Problem, uniform
-from .astronomy import OBSERVATIONS, from_prior
+from . import further
+from .astronomy import from_prior
 
 
 def swell(folder: Folder) -> Problem:
@@ -30,12 +29,7 @@ def swell(folder: Folder) -> Problem:
         return np.fft.ifft2(white * np.sqrt(power(theta))).real.astype("f4")
 
     def exact(x: np.ndarray, truth: np.ndarray) -> Moments:
-        seen = abs(np.fft.fft2(x)) ** 2 / x.size
-
-        def log_likelihood(theta: np.ndarray) -> np.ndarray:
-            return -0.5 * (seen / (total := power(theta)) + np.log(total)).sum((1, 2))
-
-        return on_grid(log_likelihood, *limits(bounds), 14)[0]
+        return further.field_posterior(x, power, bounds)
 
     return Problem(uniform(bounds), simulate, from_prior(bounds, simulate, exact), given_as=None)
 
@@ -113,11 +107,7 @@ def tumour(folder: Folder) -> Problem:
 
         return on_grid(log_likelihood, *limits(bounds))[0]
 
-    rng = np.random.default_rng(1)
-    theta, seen = rng.uniform(*limits(bounds), (OBSERVATIONS, 3)), scans(OBSERVATIONS, rng)
-    each = zip(simulate(theta, seen, rng), seen, theta, strict=True)
-    cases = [Case(x, partial(exact, x, days), days, truth) for x, days, truth in each]
-    return Problem(uniform(bounds), simulate, cases, given_as=None, context=scans(20_000, rng))
+    return further.in_contexts(bounds, scans, simulate, exact)
 
 
 PROBLEMS = {make.__name__: make for make in (swell, comet, heartbeat, tumour)}
